@@ -1,0 +1,1 @@
+"""The policy handle, the tool loop and the episode runner."""

@@ -1,0 +1,1 @@
+"""Credit and losses, as plain functions."""

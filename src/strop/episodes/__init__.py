@@ -1,0 +1,1 @@
+"""The episode record, which every other part reads or writes."""

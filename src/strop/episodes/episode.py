@@ -1,0 +1,116 @@
+"""An episode: an append-only tree of token segments, with the messages, tool calls and rewards that go with it.
+
+Sampled ids are never decoded and encoded again; text is only a view. A rewritten history is a fork.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+Author = Literal["prompt", "policy", "tool", "user", "template"]
+StopReason = Literal["finished", "tool_ended", "max_turns", "max_tokens", "max_context", "outage"]
+CallStatus = Literal["ok", "malformed", "error", "timeout", "memory", "outage"]
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Segment:
+    parent: int | None
+    """The index of the segment that this one follows."""
+    author: Author
+    ids: tuple[int, ...]
+    text: str = ""
+    logprobs: tuple[float, ...] = ()
+    """The sampler's, for each token of a policy segment."""
+    versions: tuple[tuple[int, int], ...] = ()
+    """Which weights sampled a policy segment, as (version, number of tokens) spans."""
+
+    def __post_init__(self) -> None:
+        sampled = len(self.ids) if self.author == "policy" else 0
+        if not self.ids:
+            raise ValueError("a segment needs at least one token")
+        if len(self.logprobs) != sampled or sum(count for _, count in self.versions) != sampled:
+            raise ValueError("each sampled token, and no other, needs a log-probability and a weight version")
+
+
+@dataclass(frozen=True)
+class Call:
+    """What became of one tool call. A malformed one never ran."""
+
+    tool: str
+    status: CallStatus
+    seconds: float = field(default=0.0, compare=False)
+    truncated: bool = False
+
+
+@dataclass
+class Episode:
+    task: dict[str, Any]
+    """The whole data row."""
+    messages: list[Message] = field(default_factory=list)
+    """The conversation as it stood at the end, as OpenAI-style dicts."""
+    reply: str = ""
+    """The last turn's sampled text, without reasoning."""
+    stop_reason: StopReason = "finished"
+    reward: float | None = None
+    """None after an outage."""
+    reward_parts: dict[str, float] = field(default_factory=dict)
+    notes: dict[str, str] = field(default_factory=dict)
+    """Text from rewards (such as the answer they extracted), and the cause of an outage."""
+    calls: list[Call] = field(default_factory=list)
+    segments: list[Segment] = field(default_factory=list)
+    step: int = 0
+    group: int = 0
+    """Episodes that sampled the same task together share this number; it is never taken from the data."""
+    origin: str = ""
+    """Where the row came from, such as `train.jsonl line 7`."""
+
+    def append(self, segment: Segment) -> int:
+        """Adds a segment and returns its index. Context that the tree already holds at that place is reused."""
+        if segment.parent is None and segment.author == "policy":
+            raise ValueError("a policy segment needs a context")
+        if segment.parent is not None and not 0 <= segment.parent < len(self.segments):
+            raise ValueError(f"no segment {segment.parent} to follow")
+        if segment.author != "policy" and segment in self.segments:
+            return self.segments.index(segment)
+        self.segments.append(segment)
+        return len(self.segments) - 1
+
+    def path(self, leaf: int | None) -> list[Segment]:
+        """The segments from the root to `leaf`."""
+        path = []
+        while leaf is not None:
+            path.append(self.segments[leaf])
+            leaf = path[-1].parent
+        return path[::-1]
+
+    def ids(self, leaf: int | None) -> list[int]:
+        return [token for segment in self.path(leaf) for token in segment.ids]
+
+    @property
+    def leaves(self) -> list[int]:
+        parents = {segment.parent for segment in self.segments}
+        return [index for index in range(len(self.segments)) if index not in parents]
+
+    @property
+    def turns(self) -> list[Segment]:
+        """The policy's segments, in the order in which it sampled them."""
+        return [segment for segment in self.segments if segment.author == "policy"]
+
+    @property
+    def sampled_tokens(self) -> int:
+        return sum(len(turn.ids) for turn in self.turns)
+
+    @property
+    def flat_tokens(self) -> int:
+        """The size of this episode as rows of an ordinary batch, one row for each branch."""
+        return sum(len(segment.ids) for leaf in self.leaves for segment in self.path(leaf))
+
+    def mark_outage(self, cause: str) -> None:
+        self.stop_reason, self.reward = "outage", None
+        self.notes["outage"] = cause
+
+
+def scored(episodes: Iterable[Episode]) -> list[Episode]:
+    """The episodes that count: an outage stays out of every baseline, loss and mean."""
+    return [episode for episode in episodes if episode.reward is not None]

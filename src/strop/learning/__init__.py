@@ -1,0 +1,1 @@
+"""The Learner seam, tree packing and the one-device learner."""

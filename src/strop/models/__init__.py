@@ -1,0 +1,1 @@
+"""Loading transformers' models, and the attention and output head that sampler and learner share."""

@@ -1,0 +1,1 @@
+"""Rewards: running them, and the built-in ones."""

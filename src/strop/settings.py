@@ -1,0 +1,68 @@
+"""The base of every recipe section. Each section is defined beside the component that it configures."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, ClassVar
+
+import pydantic
+
+from strop.errors import did_you_mean
+
+
+class Settings(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True)
+
+    short_form: ClassVar[str | None] = None
+    """The key that a bare value stands for: `model: x` is `model: {path: x}`."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        if isinstance(value, cls):
+            return value
+        if not isinstance(value, dict):
+            return {cls.short_form: value} if cls.short_form else value
+        for key in value:
+            if key not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {did_you_mean(str(key), cls.model_fields)}")
+        return value
+
+
+def _anchored(value: Any, folder: Path | None, is_path: Callable[[str, Path], bool]) -> Any:
+    if isinstance(value, Path):
+        return str(((folder or Path.cwd()) / value.expanduser()).resolve())
+    if isinstance(value, str) and value:
+        path = (folder or Path.cwd()) / Path(value).expanduser()
+        if is_path(value, path):
+            return str(path.resolve())
+    return value
+
+
+def _path_if(is_path: Callable[[str, Path], bool]) -> pydantic.BeforeValidator:
+    """Makes a path absolute. It is relative to the recipe's folder, which validation gets as its context."""
+    return pydantic.BeforeValidator(lambda value, info: _anchored(value, info.context, is_path))
+
+
+def _is_local(text: str, path: Path) -> bool:
+    return text.startswith((".", "/", "~")) or path.exists()
+
+
+def _names_a_file(text: str, path: Path) -> bool:
+    return ".py:" in text or text.endswith(".py")
+
+
+def _is_data(text: str, path: Path) -> bool:
+    has_suffix = path.suffix.lower() in {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet"}
+    return has_suffix or _names_a_file(text, path) or _is_local(text, path)
+
+
+def _listed(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+
+
+LocalPath = Annotated[str, _path_if(lambda text, path: True)]
+PathOrHubId = Annotated[str, _path_if(_is_local)]
+Code = Annotated[str | Callable[..., Any], _path_if(_names_a_file)]
+"""A built-in name, `file.py:name`, `package.module:name`, or in Python the object itself."""
+DataOrCode = Annotated[str | Callable[..., Any], _path_if(_is_data)]
+OneOrMany = pydantic.BeforeValidator(_listed)

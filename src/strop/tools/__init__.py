@@ -1,0 +1,1 @@
+"""Tools: their schemas, their limits and the built-in ones."""

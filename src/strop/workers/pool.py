@@ -1,0 +1,134 @@
+"""Runs one piece of the user's code under limits that all episodes share."""
+
+import asyncio
+import contextlib
+import os
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import partial
+from typing import ClassVar
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from strop.settings import Code, Settings
+from strop.workers.code import UserCode
+from strop.workers.host import Job, Outcome
+from strop.workers.local import Local
+from strop.workers.process import Process
+
+_MIN_INSTANCES = 64
+
+Caller = Callable[[Job], Awaitable[Outcome]]
+
+
+class CodeSettings(Settings):
+    short_form: ClassVar[str] = "use"
+
+    use: Code
+    timeout_s: PositiveFloat = 30.0
+    max_concurrent: PositiveInt = 32
+    max_calls_per_s: PositiveFloat | None = None
+    max_memory_mb: int = Field(4096, ge=32)
+    in_process: bool = False
+
+
+class Pool:
+    """Grows only while calls wait for longer than a worker takes to start, so fast code needs one worker."""
+
+    def __init__(
+        self, code: UserCode, settings: CodeSettings, *, is_async: bool, keeps_state: bool, main_thread: bool
+    ) -> None:
+        self._code, self._settings, self._keeps_state = code, settings, keeps_state
+        self._is_local = is_async or settings.in_process
+        self._own_thread = not is_async and not main_thread
+        self._calls = asyncio.Semaphore(settings.max_concurrent)
+        self._instances = asyncio.Semaphore(max(_MIN_INSTANCES, settings.max_concurrent))
+        self._next_call = 0.0
+        self._processes: list[Process] = []
+        self._idle: asyncio.Queue[Process | Exception] = asyncio.Queue()
+        self._starting: set[asyncio.Task[None]] = set()
+        self._waiting = 0
+        self._start_s = 0.1
+
+    async def start(self) -> None:
+        """Starts the first worker, which also shows that the code can travel and load."""
+        async with self._worker():
+            pass
+
+    def close(self) -> None:
+        for task in self._starting:
+            task.cancel()
+        for process in self._processes:
+            process.kill()
+
+    async def call(self, job: Job) -> Outcome:
+        async with self._calls, self._worker() as worker:
+            return await self._paced(worker, job)
+
+    @contextlib.asynccontextmanager
+    async def lease(self) -> AsyncIterator[Caller]:
+        """One worker for several jobs, so that an instance can live on it."""
+        async with contextlib.nullcontext() if self._is_local else self._instances, self._worker() as worker:
+            yield partial(self._call_on, worker)
+
+    async def _call_on(self, worker: Process | Local, job: Job) -> Outcome:
+        if job.method in ("__init__", "close"):
+            # Setting up and tidying up are not the policy's calls: a tight limit on those should not break these.
+            return await worker.run(job, max(self._settings.timeout_s, 30.0))
+        async with self._calls:
+            return await self._paced(worker, job)
+
+    async def _paced(self, worker: Process | Local, job: Job) -> Outcome:
+        if rate := self._settings.max_calls_per_s:
+            while (wait := self._next_call - time.monotonic()) > 0:
+                await asyncio.sleep(wait)
+            self._next_call = time.monotonic() + 1 / rate
+        return await worker.run(job, self._settings.timeout_s)
+
+    @contextlib.asynccontextmanager
+    async def _worker(self) -> AsyncIterator[Process | Local]:
+        if self._is_local:
+            with contextlib.closing(Local(self._code.load(), self._own_thread)) as local:
+                yield local
+            return
+        process = await self._take()
+        try:
+            yield process
+        finally:
+            if process.alive:
+                self._idle.put_nowait(process)
+            else:
+                self._processes.remove(process)
+
+    async def _take(self) -> Process:
+        self._waiting += 1
+        try:
+            patience = self._start_s if self._processes else 0.0
+            while self._idle.empty():
+                with contextlib.suppress(TimeoutError):
+                    async with asyncio.timeout(patience):
+                        return _or_raise(await self._idle.get())
+                patience = self._start_s
+                if self._idle.empty() and len(self._starting) < min(self._waiting, os.cpu_count() or 1):
+                    task = asyncio.create_task(self._grow())
+                    self._starting.add(task)
+                    task.add_done_callback(self._starting.discard)
+            return _or_raise(self._idle.get_nowait())
+        finally:
+            self._waiting -= 1
+
+    async def _grow(self) -> None:
+        started = time.monotonic()
+        try:
+            self._processes.append(process := Process(self._keeps_state))
+            await process.load(self._code, self._settings.max_memory_mb)
+            self._idle.put_nowait(process)
+        except Exception as error:
+            self._idle.put_nowait(error)
+        self._start_s = time.monotonic() - started
+
+
+def _or_raise(item: Process | Exception) -> Process:
+    if isinstance(item, Exception):
+        raise item
+    return item

@@ -1,0 +1,63 @@
+"""The Learner seam: episodes and a loss in, new weights out. It knows no algorithm."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+
+from pydantic import PositiveInt
+
+from strop.episodes.episode import Episode
+from strop.settings import Settings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class LearnerSettings(Settings):
+    """How the work is laid out. None of it changes the gradient."""
+
+    short_form: ClassVar[str] = "use"
+
+    use: Literal["native"] = "native"
+    micro_batch_tokens: PositiveInt | None = None
+    """The most tree tokens in one pass; a longer sequence gets a pass to itself. By default 1,024 on a CPU, else 8,192."""
+    activation_checkpointing: bool | Literal["auto"] = "auto"
+    """`auto` uses it in passes whose activations would take over a quarter of the device's memory."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    episodes: Sequence[Episode]
+    columns: Mapping[str, "Tensor"] = field(default_factory=dict)
+    """Each has a value for every sampled token: episode by episode, turn by turn."""
+    denominator: float = 1.0
+    """What the sum of the loss is divided by: a count over the whole update, skipped episodes included."""
+
+
+Loss = Callable[[Mapping[str, "Tensor"]], "Tensor"]
+"""A value for each token, from the batch's columns, `logprob` (as sampled) and `raw_logprob` (untempered)."""
+
+
+@dataclass(frozen=True)
+class Output:
+    logprobs: "Tensor"
+    """Aligned with the batch's columns."""
+    loss: float
+    computed_tokens: int
+
+
+class Learner(Protocol):
+    async def forward(self, batch: Batch) -> Output: ...
+
+    async def forward_backward(self, batch: Batch, loss: Loss) -> Output: ...
+
+    async def step(self, learning_rate: float) -> float:
+        """Applies the gradient and returns its norm before clipping. If that is not finite, nothing is applied."""
+        ...
+
+    def weights(self) -> Any: ...
+
+    async def save(self, folder: Path) -> None: ...
+
+    async def load(self, folder: Path) -> None: ...

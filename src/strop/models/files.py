@@ -1,0 +1,87 @@
+"""Reads a model's files: a hub id, a model folder, or a peft adapter's folder that names its base."""
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+from strop.errors import InputError, shorten
+
+
+def base_of(path: str) -> str | None:
+    """The model that an adapter's folder builds on. None for a whole model."""
+    config = Path(path) / "adapter_config.json"
+    return json.loads(config.read_bytes())["base_model_name_or_path"] if config.is_file() else None
+
+
+def _whole(path: str) -> str:
+    return _whole(base) if (base := base_of(path)) else path
+
+
+@contextlib.contextmanager
+def _reading(path: str) -> Iterator[None]:
+    if Path(path).is_absolute() and not Path(path).is_dir():
+        raise InputError(f"model: there is no folder {path}")
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise InputError(f"model: {path} does not load. {shorten(' '.join(str(error).split()), 400)}") from None
+
+
+def load_config(path: str) -> Any:
+    with _reading(path := _whole(path)):
+        return AutoConfig.from_pretrained(path, trust_remote_code=False)
+
+
+def load_tokenizer(path: str) -> Any:
+    with _reading(path := path if (Path(path) / "tokenizer_config.json").is_file() else _whole(path)):
+        return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+
+
+def load_end_ids(path: str) -> list[int]:
+    """The tokens at which the model's makers stop generation."""
+    try:
+        ids = GenerationConfig.from_pretrained(_whole(path)).eos_token_id
+    except OSError:
+        return []
+    return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def load_network(path: str, dtype: torch.dtype) -> Any:
+    """The model as stock transformers runs it, with any adapter merged in."""
+    if base := base_of(path):
+        from peft import PeftModel
+
+        network = load_network(base, torch.float32)
+        with _reading(path):
+            network = PeftModel.from_pretrained(network, path).merge_and_unload().requires_grad_()
+        for parameter in network.parameters():  # not the buffers: rotary frequencies need their precision
+            parameter.data = parameter.data.to(dtype)
+        return network
+    with _reading(path):
+        network, found = AutoModelForCausalLM.from_pretrained(
+            path, dtype=dtype, trust_remote_code=False, output_loading_info=True
+        )
+    if missing := sorted(found["missing_keys"]):
+        raise InputError(f"model: {path} lacks {len(missing)} of its weights, such as {missing[0]}")
+    return network
+
+
+def fingerprint(path: str) -> str:
+    """A hub id, or for a folder a digest that holds wherever it is moved. It samples the weights, to stay quick."""
+    if not Path(path).is_dir():
+        return path
+    digest = hashlib.sha256()
+    for file in sorted(each for pattern in ("*.safetensors", "*.bin") for each in Path(path).glob(pattern)):
+        size = file.stat().st_size
+        with file.open("rb") as weights:
+            for place in range(0, size, max(size // 256, 4096)):
+                weights.seek(place)
+                digest.update(weights.read(4096))
+    return f"weights {digest.hexdigest()[:12]}"

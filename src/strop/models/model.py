@@ -1,0 +1,142 @@
+"""A transformers model on its device, run over token trees."""
+
+import asyncio
+import contextlib
+import copy
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from strop.errors import InputError
+from strop.models import attention, files
+from strop.models.attention import Branch, Indices, Tree
+from strop.models.hardware import Footprint, choose_dtype
+from strop.models.linear import speed_up_decoding
+from strop.models.settings import LoraSettings, ModelSettings
+
+T = TypeVar("T")
+
+
+class Model:
+    """It stays in evaluation mode, so that no dropout makes the learner differ from the sampler."""
+
+    def __init__(
+        self,
+        settings: ModelSettings,
+        device: torch.device,
+        vocabulary: int,
+        *,
+        trained: Path | None = None,
+        learns: bool = False,
+        seed: int = 0,
+    ) -> None:
+        """`trained` is a folder written by `save`. `vocabulary` counts the ids that the tokenizer has."""
+        self.device, self.dtype, self.vocabulary = device, choose_dtype(settings.dtype, device), vocabulary
+        path = str(trained) if trained and not settings.lora else settings.path
+        self.network = files.load_network(path, torch.float32 if learns and not settings.lora else self.dtype)
+        self._adapted = _adapt(self.network, settings.path, settings.lora, trained, seed) if settings.lora else None
+        self.network.eval()
+        self.masters: dict[torch.nn.Parameter, Tensor] = {}
+        """The fp32 value of each trained parameter. In fp32 it is the parameter's own memory."""
+        for parameter in self.network.parameters():
+            value = parameter.data.to(device)
+            if parameter.requires_grad_(learns and parameter.requires_grad).requires_grad:
+                self.masters[parameter] = value
+            parameter.data = value if settings.lora else value.to(self.dtype)
+        self.network.to(device)
+        self.footprint = Footprint.of(self.network.config, self.dtype)
+        self.network.gradient_checkpointing_enable({"use_reentrant": False})
+        self.network.disable_input_require_grads()
+        self._layers = [each for each in self.network.modules() if isinstance(each, GradientCheckpointingLayer)]
+        self._scope: Callable[[], Any] = contextlib.nullcontext
+        self._thread = ThreadPoolExecutor(1, "strop-model")
+        self._switch_attention()
+        speed_up_decoding(self.network)
+
+    async def run(self, work: Callable[..., T], *args: Any) -> T:
+        """All work on the weights goes through one thread: it never overlaps, and never holds up the event loop."""
+        return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+
+    def tensor(self, values: Sequence[int] | Indices) -> Tensor:
+        return torch.as_tensor(values, dtype=torch.int64, device=self.device)
+
+    def hidden(self, ids: Sequence[int] | Indices, tree: Tree, recompute: bool = False) -> Tensor:
+        """The last layer's state for each row. With `recompute`, layers keep only their inputs for the backward pass."""
+        for layer in self._layers:
+            layer.training = recompute  # this flag alone: what is inside the layer stays in evaluation mode
+        inputs = {"input_ids": self.tensor(ids)[None], "position_ids": self.tensor(tree.depths)[None]}
+        with self._scope():
+            states: Tensor = self.network.base_model(**inputs, use_cache=False, tree=tree).last_hidden_state
+        return states[0]
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.network.get_output_embeddings()(hidden)
+        return logits.float()
+
+    def sampling_logprobs(self, logits: Tensor, temperature: float | Tensor) -> Tensor:
+        """The one definition of the policy: tempered, and without the head's spare rows, which are no tokens."""
+        if logits.shape[-1] > self.vocabulary:
+            logits = logits[:, : self.vocabulary]
+        return (logits / temperature if isinstance(temperature, Tensor) or temperature != 1 else logits).log_softmax(-1)
+
+    def without_adapter(self) -> "Model":
+        """The frozen model under the LoRA adapter, on the same tensors."""
+        assert self._adapted
+        base = copy.copy(self)
+        base._scope = self._adapted.disable_adapter
+        return base
+
+    def save(self, folder: Path) -> None:
+        """Writes the trained weights in fp32, as a model folder or as an adapter's."""
+        if self._adapted:
+            self._adapted.save_pretrained(folder, save_embedding_layers=False)
+        else:
+            named = self.network.state_dict(keep_vars=True)
+            state = {name: self.masters.get(value, value).detach() for name, value in named.items()}
+            self.network.save_pretrained(folder, state_dict=state)
+
+    @torch.no_grad()
+    def _switch_attention(self) -> None:
+        """Moves to tree attention, and refuses a model that then differs from the stock one on a forked sequence."""
+        config = self.network.config
+        refusal = f"model: strop does not support this {config.model_type} model"
+        rope = str(getattr(config, "rope_parameters", None))
+        if "dynamic" in rope or "longrope" in rope:
+            raise InputError(f"{refusal}: its rotary scaling depends on the longest sequence in a batch")
+        ids = np.random.default_rng(0).integers(self.vocabulary, size=12)
+        fork = np.r_[0:4, 8:12]
+        stock = self.network(self.tensor(ids[fork])[None], use_cache=False).logits[0, 4:].float()
+        self.network.set_attn_implementation(attention.NAME)
+        try:
+            ours = self.logits(self.hidden(ids, Tree([Branch(np.arange(8), 8), Branch(fork, 4)], self.device))[8:])
+        except TypeError as error:
+            raise InputError(f"{refusal}: its layers do not use transformers' attention interface") from error
+        difference = float((ours - stock).norm() / stock.norm())
+        if not difference < (1e-3 if self.dtype == torch.float32 else 0.2):
+            raise InputError(f"{refusal}: over a token tree, its logits differ from transformers' by {difference:.1%}")
+
+
+def _adapt(network: Any, base: str, lora: LoraSettings, trained: Path | None, seed: int) -> Any:
+    """Puts LoRA layers into the network, and returns peft's handle on them."""
+    import peft
+
+    if trained:
+        adapted = peft.PeftModel.from_pretrained(network, trained, is_trainable=True)
+    else:
+        linear = [name for name, layer in network.base_model.named_modules() if isinstance(layer, torch.nn.Linear)]
+        for target in lora.targets or ():
+            if not any(f".{name}".endswith(f".{target}") for name in linear):
+                known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
+                raise InputError(f"model.lora.targets: the model has no linear layer {target!r}. It has: {known}.")
+        config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets or "all-linear")
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            adapted = peft.get_peft_model(network, config)
+    adapted.peft_config["default"].base_model_name_or_path = base
+    return adapted

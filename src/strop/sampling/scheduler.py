@@ -1,0 +1,89 @@
+"""Decides which tokens the next pass computes. It needs no model."""
+
+from array import array
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from strop.models.attention import Branch
+from strop.sampling.cache import Node, PrefixCache
+
+# A new request leaves this many tokens of room to each running one, or it would soon be pushed out again.
+_HEADROOM = 16
+
+
+@dataclass(eq=False)
+class Request:
+    ids: list[int]
+    wanted: int
+    """The first token whose output is still needed. Those before it may come from the cache."""
+    tip: Node | None = None
+    slots: "array[int]" = field(default_factory=lambda: array("q"))
+    """Of the tokens that it holds in the cache."""
+
+    def release(self, cache: PrefixCache) -> None:
+        if self.tip:
+            cache.release(self.tip)
+        self.tip, self.slots = None, array("q")
+
+
+@dataclass
+class Pass:
+    ids: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
+    outputs: dict[Request, list[int]] = field(default_factory=dict)
+    """The rows that each request wants. Requests with the same tokens share rows."""
+
+
+def schedule(requests: Sequence[Request], cache: PrefixCache, max_tokens: int) -> Pass:
+    """Serves requests in order. When the cache is full, the last ones give way, and recompute later."""
+    batch = Pass()
+    row_of: dict[Node, int] = {}
+    for place, request in enumerate(requests):
+        budget = max_tokens - len(batch.ids)
+        if not budget:
+            break
+        is_new = request.tip is None
+        later = (other for other in reversed(requests[place + 1 :]) if other.tip) if cache.room < budget else iter(())
+        rows = _reuse(request, cache, row_of)
+        missing = len(request.ids) - len(request.slots)
+        if is_new and place and missing + _HEADROOM * place > cache.room:
+            request.release(cache)
+            break
+        count = min(missing, budget)
+        while count > cache.room and (last := next(later, None)):
+            last.release(cache)
+        if count := min(count, cache.room):
+            for index in range(len(request.slots), len(request.slots) + count):
+                node = _advance(request, cache)
+                row_of[node] = len(batch.ids)
+                batch.ids.append(node.token)
+                batch.slots.append(node.slot)
+                if index >= request.wanted:
+                    rows.append(row_of[node])
+            batch.branches.append(Branch(np.array(request.slots), count))
+        if rows:
+            batch.outputs[request] = rows
+            request.wanted += len(rows)
+    return batch
+
+
+def _reuse(request: Request, cache: PrefixCache, row_of: dict[Node, int]) -> list[int]:
+    """Moves past tokens that are cached or already in this pass. Returns the wanted rows among the latter."""
+    rows = []
+    while (index := len(request.slots)) < len(request.ids):
+        node = (request.tip or cache.root).children.get(request.ids[index])
+        if node is None or (index >= request.wanted and node not in row_of):
+            break
+        _advance(request, cache)
+        if index >= request.wanted:
+            rows.append(row_of[node])
+    return rows
+
+
+def _advance(request: Request, cache: PrefixCache) -> Node:
+    request.tip = cache.enter(request.tip or cache.root, request.ids[len(request.slots)])
+    request.slots.append(request.tip.slot)
+    return request.tip

@@ -87,6 +87,16 @@ class Episode:
     def ids(self, leaf: int | None) -> list[int]:
         return [token for segment in self.path(leaf) for token in segment.ids]
 
+    def follow(self, ids: list[int]) -> tuple[int | None, list[int]]:
+        """The furthest segment to which `ids` lead from a root, and the ids that are left after it."""
+        reach: dict[int | None, int] = {None: 0}
+        for index, segment in enumerate(self.segments):
+            start = reach.get(segment.parent)
+            if start is not None and tuple(ids[start : start + len(segment.ids)]) == segment.ids:
+                reach[index] = start + len(segment.ids)
+        furthest = max(reach, key=reach.__getitem__)
+        return furthest, ids[reach[furthest] :]
+
     @property
     def leaves(self) -> list[int]:
         parents = {segment.parent for segment in self.segments}

@@ -49,7 +49,8 @@ def pack(episodes: Sequence[Episode], max_tokens: int) -> list[MicroBatch]:
             end += 1
         if end < len(turns):
             # The next pass computes again what it shares with this one, so cut where that is least.
-            end = min(range(end, start, -1), key=shared.__getitem__)
+            half_full = [cut for cut in range(end - 1, start, -1) if 2 * size(start, cut) >= max_tokens]
+            end = min([end, *half_full], key=shared.__getitem__)
         micro_batches.append(_merge(turns[start:end], [0, *shared[start + 1 : end]]))
         start = end
     return micro_batches

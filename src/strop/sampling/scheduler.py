@@ -46,7 +46,7 @@ def schedule(requests: Sequence[Request], cache: PrefixCache, max_tokens: int) -
         if not budget:
             break
         is_new = request.tip is None
-        later = (other for other in reversed(requests[place + 1 :]) if other.tip) if cache.room < budget else iter(())
+        later = (requests[other] for other in range(len(requests) - 1, place, -1) if requests[other].tip)
         rows = _reuse(request, cache, row_of)
         missing = len(request.ids) - len(request.slots)
         if is_new and place and missing + _HEADROOM * place > cache.room:

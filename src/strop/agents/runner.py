@@ -1,0 +1,103 @@
+"""Runs an agent on a task and grades the result. Training and evaluation share it."""
+
+import contextlib
+import copy
+import inspect
+from collections.abc import AsyncIterator, Callable
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from strop.agents.policy import EpisodeOver, Policy, Rules, derive_seed
+from strop.agents.tool_loop import tool_loop
+from strop.chat.chat import Chat
+from strop.data.tasks import Task
+from strop.episodes.episode import Episode
+from strop.errors import InputError, Outage, RunError
+from strop.rewards.grader import Grader
+from strop.sampling.sampler import Sampler
+from strop.settings import Code, Settings
+from strop.tools.toolbox import Toolbox
+from strop.workers.code import UserCode, find, is_async, user_traceback
+from strop.workers.host import is_outage
+from strop.workers.tasks import together
+
+
+class AgentSettings(Settings):
+    short_form: ClassVar[str] = "use"
+
+    use: Code = "tool_loop"
+
+
+def find_agent(settings: AgentSettings) -> UserCode:
+    code = find(settings.use, "agent", {"tool_loop": tool_loop})
+    with contextlib.suppress(TypeError):
+        inspect.signature(code.load()).bind("task", "policy")
+        if is_async(code.load()):
+            return code
+    raise InputError(f"agent: it must be written `async def {code.name}(task, policy)`")
+
+
+@dataclass(frozen=True)
+class Runner:
+    agent: UserCode
+    chat: Chat
+    toolbox: Toolbox
+    grader: Grader
+
+    @contextlib.asynccontextmanager
+    async def workers(self) -> AsyncIterator[None]:
+        """Keeps the workers of tools and rewards alive."""
+        pools = [each.pool for each in self.toolbox.providers] + [each.pool for each in self.grader.rewards]
+        with contextlib.ExitStack() as stack:
+            for pool in pools:
+                stack.callback(pool.close)
+            await together(pool.start() for pool in pools)
+            yield
+
+    async def group(
+        self, sampler: Sampler, task: Task, samples: int, rules: Rules, done: Callable[[], Any] = bool
+    ) -> list[Episode]:
+        """`samples` episodes of one task, each in a coroutine of its own. `done` is called as each one ends."""
+
+        async def sample(index: int) -> Episode:
+            episode = Episode(copy.deepcopy(task.row), list(task.prompt), origin=task.origin)
+            params = replace(rules.params, seed=derive_seed(rules.params.seed, index))
+            with sampler.session():
+                await self._play(episode, task, sampler, replace(rules, params=params))
+            await self.grader.grade_episode(episode)
+            done()
+            return episode
+
+        episodes = await together(map(sample, range(samples)))
+        await self.grader.grade_group(episodes)
+        return episodes
+
+    async def _play(self, episode: Episode, task: Task, sampler: Sampler, rules: Rules) -> None:
+        names = self.toolbox.chosen(task.tools)
+        try:
+            async with self.toolbox.open(episode, names) as tools:
+                policy = Policy(episode, self.chat, sampler, tools, self.toolbox.schemas(names), rules)
+                await self._run_agent(episode, policy)
+        except Outage as outage:
+            episode.mark_outage(str(outage))
+        # An agent that catches every exception must not turn an outage into a score.
+        if down := [call.tool for call in episode.calls if call.status == "outage"]:
+            episode.mark_outage(episode.notes.get("outage", down[0]))
+        if not episode.turns and episode.stop_reason == "finished":
+            raise RunError(f"The agent {self.agent.name} returned without calling policy.chat, on {task.origin}.")
+
+    async def _run_agent(self, episode: Episode, policy: Policy) -> None:
+        try:
+            await self.agent.load()(copy.deepcopy(episode.task), policy)
+        except EpisodeOver:
+            pass
+        except (Outage, RunError):
+            raise
+        except (Exception, BaseExceptionGroup) as error:
+            if isinstance(error, BaseExceptionGroup) and not error.split(EpisodeOver)[1]:
+                return
+            if is_outage(error):
+                raise Outage(f"{self.agent.name}: {error}") from None
+            if self.agent.load() is tool_loop:
+                raise
+            raise RunError(f"The agent {self.agent.name} failed on {episode.origin}:\n{user_traceback(error)}") from None

@@ -1,0 +1,149 @@
+"""The Chat seam: messages to tokens, and a sampled turn back to a message. It never re-encodes what was sampled."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import date
+from typing import Any, Literal
+
+from strop.chat import inline, reasoning
+from strop.chat.codec import Codec
+from strop.chat.formats import PARSERS, ParsedCall, Schema, parameters_of
+from strop.chat.template import SENTINEL, ChatSettings, Template
+from strop.episodes.episode import Message
+from strop.episodes.messages import checked
+
+ToolFormat = Literal["auto", "hermes", "qwen3_coder", "llama3", "tags"]
+
+
+@dataclass(frozen=True)
+class Context:
+    """Tokens after which the policy speaks."""
+
+    ids: list[int]
+    opening: int
+    """How many of them, at the end, are the template's request for a reply."""
+    in_reasoning: bool
+
+
+class Chat:
+    def __init__(
+        self,
+        tokenizer: Any,
+        settings: ChatSettings,
+        tool_format: ToolFormat | None,
+        end_ids: Iterable[int] = (),
+        today: date | None = None,
+    ) -> None:
+        """`tool_format` is None if there are no tools."""
+        self.codec = Codec(tokenizer)
+        self.template = Template(tokenizer, self.codec, settings, today or date.today())
+        self.format = self.template.call_format(tool_format) if tool_format else None
+        ends = {self.codec.control_ids[self.template.end_of_turn], tokenizer.eos_token_id, *end_ids}
+        self.stop_ids = frozenset(ends - {None})
+        self._reasoning = settings.reasoning
+        self._opening = self.codec.encode(self.template.opening)
+
+    def stop_strings(self, tools: Sequence[Schema]) -> tuple[str, ...]:
+        return tuple(f"</{name}>" for name in parameters_of(tools)) if self.format == "tags" else ()
+
+    def start(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Context:
+        text = self._render(messages, tools)
+        return self._context(text, self.codec.encode(text))
+
+    def extend(
+        self, messages: Sequence[Message], known: int, tools: Sequence[Schema], turn_ended: bool
+    ) -> Context | None:
+        """What follows the tokens of the first `known` messages, of which the policy sampled the last.
+
+        `turn_ended` says whether it sampled an end token. None means that the history must be rendered afresh.
+        """
+        turn, new = messages[known - 1], messages[known:]
+        if self._reasoning == "strip" and "reasoning_content" in turn:
+            return None
+        end = self.template.end_of_turn
+        if self.format == "tags" and new[0]["role"] == "tool":
+            if turn_ended or any(message["role"] != "tool" for message in new):
+                return None
+            text = "".join(inline.result(self._for_template(message)) for message in checked(new))
+            return Context(self.codec.encode(end + text)[1:], 0, False)
+        if self._reasoning != "keep" and self._rewrites(messages, known, tools):
+            return None
+        # A stand-in for the turn shows where it ends, whatever the policy wrote.
+        calls = [call | {"function": {**call["function"], "arguments": {"x": SENTINEL}}} for call in _valid_calls(turn)]
+        stand_in = {"role": "assistant", "content": SENTINEL} | ({"tool_calls": calls} if calls else {})
+        text = self._render([*messages[: known - 1], stand_in, *new], tools)
+        if SENTINEL in repr(messages) or (start := text.find(end, text.rfind(SENTINEL))) < 0 or SENTINEL not in text:
+            return None
+        return self._context(text, self.codec.encode(text[start:])[turn_ended:])
+
+    def split(self, text: str, in_reasoning: bool, tools: Sequence[Schema]) -> reasoning.Split:
+        tags = [f"<{name}>" for name in parameters_of(tools)] if self.format == "tags" else []
+        return reasoning.split(text, in_reasoning, tags or ['{"name"' if self.format == "llama3" else "<tool_call>"])
+
+    def message(self, split: reasoning.Split, tools: Sequence[Schema], turn: int) -> Message:
+        """The assistant's message. With no `tools`, as for a turn that was cut short, it has no calls."""
+        content, calls = split.said, list[ParsedCall]()
+        if self.format and tools:
+            content, calls = PARSERS[self.format](split.said, parameters_of(tools))
+        message: Message = {"role": "assistant", "content": content}
+        if split.reasoning is not None:
+            message["reasoning_content"] = split.reasoning
+        if calls:
+            message["tool_calls"] = [_as_openai(call, f"call_{turn}_{index}") for index, call in enumerate(calls)]
+        return message
+
+    def _context(self, text: str, ids: list[int]) -> Context:
+        opening = len(self._opening) if self._opening and ids[-len(self._opening) :] == self._opening else 0
+        return Context(ids, opening, reasoning.is_open(text))
+
+    def _rewrites(self, messages: Sequence[Message], known: int, tools: Sequence[Schema]) -> bool:
+        """Whether the template shows the past differently once the new messages follow it."""
+        before, after = self._render(messages[: known - 1], tools), self._render(messages, tools)
+        if not after.startswith(before):
+            return True
+        if not messages[known - 1].get("reasoning_content"):
+            return False
+        marked = {**messages[known - 1], "reasoning_content": SENTINEL}
+        return SENTINEL not in self._render([*messages[: known - 1], marked, *messages[known:]], tools)
+
+    def _render(self, messages: Sequence[Message], tools: Sequence[Schema]) -> str:
+        ready = [self._for_template(message) for message in checked(messages)]
+        tools = self.codec.escape(list(tools))
+        if self.format != "tags":
+            return self.template.render(ready, tools)
+        folded = inline.fold(ready, tools)
+        if messages[-1]["role"] != "tool":
+            return self.template.render(folded, [])
+        asked, begun = self.template.render(folded[:-1], []), str(folded[-1]["content"])
+        if reasoning.is_open(asked):
+            thought = begun if begun.startswith(reasoning.OPEN) else reasoning.inline("", begun)
+            begun = thought.removeprefix(reasoning.OPEN + "\n")
+        return asked + begun
+
+    def _for_template(self, message: Message) -> Message:
+        # Templates expect arguments as dicts, and a call that could not be parsed can only be shown as it was written.
+        broken = "".join(call["text"] for call in message.get("tool_calls", ()) if "error" in call)
+        calls = [
+            call | {"function": {"name": call["function"]["name"], "arguments": json.loads(call["function"]["arguments"])}}
+            for call in _valid_calls(message)
+        ]
+        message = {key: value for key, value in message.items() if key != "tool_calls"}
+        message |= {"content": message["content"] + broken} | ({"tool_calls": calls} if calls else {})
+        message = self.codec.escape(message, untrusted=message["role"] == "tool")
+        thought = message.pop("reasoning_content", None)
+        if thought is None or self._reasoning == "strip":
+            return message
+        if self.template.knows_reasoning and self.format != "tags":
+            return message | {"reasoning_content": thought}
+        return message | {"content": reasoning.inline(thought, message["content"])}
+
+
+def _valid_calls(message: Message) -> list[dict[str, Any]]:
+    return [call for call in message.get("tool_calls") or () if "error" not in call]
+
+
+def _as_openai(call: ParsedCall, id: str) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    written = {"id": id, "type": "function", "function": function}
+    return written | {"error": call.error, "text": call.text} if call.error else written

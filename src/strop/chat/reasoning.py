@@ -1,0 +1,39 @@
+"""Separates reasoning from the rest of a reply, so that a call drafted in it is never run."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+OPEN, CLOSE = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Split:
+    reasoning: str | None
+    said: str
+    still_open: bool
+
+
+def split(text: str, starts_inside: bool, call_openers: Sequence[str]) -> Split:
+    """After a call has begun, a think tag is part of its arguments."""
+    thoughts, said, inside = [], "", starts_inside
+    while text or inside:
+        if inside:
+            thought, closed, text = text.partition(CLOSE)
+            thoughts.append(thought.strip())
+            if not closed:
+                break
+            inside = False
+        else:
+            before, opened, after = text.partition(OPEN)
+            inside = bool(opened) and not any(opener in before for opener in call_openers)
+            said, text = (said + before, after) if inside else (said + text, "")
+    return Split("\n".join(thoughts), said.lstrip(), inside) if thoughts else Split(None, said, False)
+
+
+def is_open(prompt: str) -> bool:
+    """Some templates end the prompt with the opening tag."""
+    return prompt.rstrip().endswith(OPEN)
+
+
+def inline(reasoning: str, content: str) -> str:
+    return f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{content}"

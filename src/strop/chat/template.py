@@ -1,0 +1,98 @@
+"""A model's chat template, and what can be learnt about it by rendering probes."""
+
+from collections.abc import Sequence
+from datetime import date
+from pathlib import Path
+from typing import Any, Literal
+
+import jinja2
+
+from strop.chat.codec import Codec
+from strop.chat.formats import PARSERS, Schema, parameters_of
+from strop.episodes.episode import Message
+from strop.errors import InputError
+from strop.settings import LocalPath, Settings
+
+SENTINEL = "STROPSENTINEL7391"
+_USER = {"role": "user", "content": "Hello"}
+
+
+class ChatSettings(Settings):
+    template: LocalPath | None = None
+    """A Jinja file to use instead of the model's own template."""
+    template_args: dict[str, Any] = {}  # noqa: RUF012
+    reasoning: Literal["template", "keep", "strip"] = "template"
+    """What later turns see of earlier reasoning."""
+
+
+class Template:
+    def __init__(self, tokenizer: Any, codec: Codec, settings: ChatSettings, today: date) -> None:
+        self._tokenizer = tokenizer
+        self.source = _source(tokenizer, settings)
+        for name in settings.template_args:
+            if name not in self.source:
+                raise InputError(f"chat.template_args: the chat template makes no use of {name!r}")
+        # A template that prints the date must print the same one for a whole run.
+        self._arguments = {"strftime_now": today.strftime, **settings.template_args}
+        answered = self.render([_USER, {"role": "assistant", "content": SENTINEL}, _USER], [], False)
+        after = answered.rpartition(SENTINEL)[2].lstrip()
+        ends = [token for token in codec.control_ids if after.startswith(token)]
+        if SENTINEL not in answered or not ends:
+            raise InputError("chat: the template does not end an assistant's message with a special token")
+        self.end_of_turn = max(ends, key=len)
+        self.opening = self.render([_USER], []).removeprefix(self.render([_USER], [], False))
+        """What the template adds to ask for a reply."""
+        thought = {"role": "assistant", "content": "Yes", "reasoning_content": SENTINEL}
+        self.knows_reasoning = SENTINEL in self.render([_USER, thought], [], False)
+
+    def render(self, messages: Sequence[Message], tools: Sequence[Schema], ask: bool = True) -> str:
+        try:
+            text: str = self._tokenizer.apply_chat_template(
+                list(messages),
+                tools=list(tools) or None,
+                chat_template=self.source,
+                add_generation_prompt=ask,
+                tokenize=False,
+                **self._arguments,
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise InputError(f"the chat template fails: {error}") from None
+        return text
+
+    def call_format(self, asked: str) -> str:
+        """Checks the recipe's `tool_format` against the template, by having it write a call and parsing that."""
+        if asked == "tags":
+            return asked
+        parameters = {"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}}
+        tools = [{"type": "function", "function": {"name": "probe", "description": SENTINEL, "parameters": parameters}}]
+        cure = "Set `tool_format: tags`, which needs nothing of the template"
+        if SENTINEL not in self.render([_USER], tools):
+            raise InputError(f"tool_format: the chat template ignores tools, so the model would never see them. {cure}.")
+        call = {"id": "call00000", "type": "function", "function": {"name": "probe", "arguments": {"text": SENTINEL}}}
+        called: list[Message] = [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        result = {"role": "tool", "tool_call_id": call["id"], "name": "probe", "content": "the result"}
+        text = self.render([*called, result], tools)
+        written = text[: text.find(self.end_of_turn, text.rfind(SENTINEL))].rpartition(self.opening.strip()[:24])[2]
+        written = written[min((written.find(mark) for mark in ("<tool_call>", "{") if mark in written), default=0) :]
+        fitting = [
+            name
+            for name, parse in PARSERS.items()
+            if [each.arguments for each in parse(written, parameters_of(tools))[1]] == [{"text": SENTINEL}]
+        ]
+        if not fitting or "the result" not in text:
+            raise InputError(f"tool_format: strop cannot read calls as the chat template writes them. {cure}.")
+        if asked not in ("auto", *fitting):
+            raise InputError(f"tool_format: the chat template writes calls as {fitting[0]}, not {asked}. Use `auto`.")
+        return fitting[0]
+
+
+def _source(tokenizer: Any, settings: ChatSettings) -> str:
+    if settings.template:
+        try:
+            return Path(settings.template).read_text(encoding="utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise InputError(f"chat.template: cannot read {settings.template}: {error}") from None
+    own = tokenizer.chat_template
+    if not (source := (own.get("tool_use") or own.get("default")) if isinstance(own, dict) else own):
+        raise InputError("model: it has no chat template. Use an instruct model, or set `chat.template` to a file.")
+    return str(source)

@@ -1,0 +1,129 @@
+"""Turns rows into tasks, and gives them their order."""
+
+import hashlib
+import itertools
+import json
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from strop.data.sources import SourceSettings, rows
+from strop.data.values import plain_row
+from strop.episodes.episode import Message
+from strop.episodes.messages import checked
+from strop.errors import InputError, did_you_mean, shorten
+from strop.settings import OneOrMany, Settings
+
+
+class DataSettings(Settings):
+    train: Annotated[list[SourceSettings], OneOrMany] = pydantic.Field(min_length=1)
+    eval: Annotated[list[SourceSettings], OneOrMany] = []  # noqa: RUF012
+    prompt_field: str = "prompt"
+    answer_field: str = "answer"
+    tools_field: str | None = "tools"
+    system_prompt: str | None = None
+    examples: list[Message] = []  # noqa: RUF012
+    """Messages to put before every row's own."""
+    overlong: Literal["error", "drop"] = "error"
+
+    @pydantic.field_validator("examples")
+    @classmethod
+    def _are_messages(cls, examples: list[Message]) -> list[Message]:
+        return checked(examples) if examples else []
+
+    @pydantic.field_validator("eval")
+    @classmethod
+    def _unweighted(cls, sources: list[SourceSettings]) -> list[SourceSettings]:
+        if any(source.weight for source in sources):
+            raise ValueError("`weight` is for training sources; evaluation takes every row once")
+        return sources
+
+
+@dataclass(frozen=True)
+class Task:
+    row: dict[str, Any]
+    origin: str
+    prompt: list[Message]
+    tools: list[str] | None
+    """The names that the row asks for. None means all."""
+
+
+class Tasks:
+    def __init__(
+        self, settings: DataSettings, split: Literal["train", "eval"], accept: Callable[[Task], bool] = bool
+    ) -> None:
+        """`accept` sees every task. It may raise an InputError, or return False to drop the task."""
+        self.sources: list[list[Task]] = []
+        self.dropped: list[str] = []
+        for source in getattr(settings, split):
+            self.sources.append(tasks := [])
+            for origin, value in rows(source, "train" if split == "train" else "test"):
+                try:
+                    if accept(task := _task(plain_row(value), origin, settings)):
+                        tasks.append(task)
+                    else:
+                        self.dropped.append(origin)
+                except InputError as error:
+                    raise InputError(f"{origin}: {error}") from None
+            if not tasks:
+                name = getattr(source.use, "__name__", source.use)
+                raise InputError(f"data.{split}: {name} has no rows{' that are short enough' * bool(self.dropped)}")
+        self.all = [task for tasks in self.sources for task in tasks]
+        given = [source.weight for source in getattr(settings, split)]
+        self._weights = [each or 1.0 for each in given] if any(given) else [float(len(each)) for each in self.sources]
+
+    def fingerprint(self) -> str:
+        """Of the content alone: it survives moving a file, or saving it in another format."""
+        digest = hashlib.sha256(repr(self._weights).encode())
+        for task in self.all:
+            digest.update(json.dumps([task.row, task.prompt, task.tools], sort_keys=True).encode())
+        return f"{len(self.all):,} rows ({digest.hexdigest()[:12]})"
+
+    def order(self, seed: int, start: int = 0) -> Iterator[Task]:
+        """Endless, and a function of the seed alone, so that a position is all that a checkpoint has to keep."""
+        streams = [_shuffled(tasks, f"{seed}/{index}") for index, tasks in enumerate(self.sources)]
+        return itertools.islice((next(streams[index]) for index in _in_turn(self._weights)), start, None)
+
+
+def _shuffled(tasks: Sequence[Task], seed: str) -> Iterator[Task]:
+    for epoch in itertools.count():
+        yield from random.Random(f"{seed}/{epoch}").sample(tasks, len(tasks))
+
+
+def _in_turn(weights: Sequence[float]) -> Iterator[int]:
+    """Smooth weighted round robin: every stretch has each source in nearly its exact share."""
+    credit = [0.0] * len(weights)
+    while True:
+        credit = [owed + weight for owed, weight in zip(credit, weights, strict=True)]
+        yield (index := credit.index(max(credit)))
+        credit[index] -= sum(weights)
+
+
+def required(row: dict[str, Any], name: str, key: str) -> Any:
+    if name not in row:
+        raise InputError(f"the row has no field {name!r} (`data.{key}` names it). {did_you_mean(name, row)}")
+    if row[name] in (None, []) or (isinstance(row[name], str) and not row[name].strip()):
+        raise InputError(f"the field {name!r} is empty")
+    return row[name]
+
+
+def _task(row: dict[str, Any], origin: str, settings: DataSettings) -> Task:
+    prompt = required(row, settings.prompt_field, "prompt_field")
+    if not isinstance(prompt, str | list):
+        raise InputError(f"the field {settings.prompt_field!r} must be text or a list of messages, not {shorten(repr(prompt), 60)}")
+    messages = checked([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+    if messages[-1]["role"] not in ("user", "tool"):
+        raise InputError(f"the prompt must end with a user's message, not with the {messages[-1]['role']}'s")
+    system = [messages.pop(0)] if messages[0]["role"] == "system" else []
+    if settings.system_prompt:
+        texts = [settings.system_prompt, *(message["content"] for message in system)]
+        system = [{"role": "system", "content": "\n\n".join(texts)}]
+    tools = row.get(settings.tools_field) if settings.tools_field else None
+    if isinstance(tools, str):  # a CSV cell
+        tools = tools.replace(",", " ").split() or None
+    if tools is not None and not (isinstance(tools, list) and all(isinstance(name, str) for name in tools)):
+        raise InputError(f"the field {settings.tools_field!r} must list tool names. If it is something else, set `data.tools_field: null`.")
+    return Task(row, origin, [*system, *settings.examples, *messages], tools)

@@ -28,7 +28,13 @@ class Settings(pydantic.BaseModel):
         return value
 
 
+class Typed(str):
+    """Text from the command line. As a path, it is relative to the working directory instead of to the recipe."""
+
+
 def _anchored(value: Any, folder: Path | None, is_path: Callable[[str, Path], bool]) -> Any:
+    if isinstance(value, Typed):
+        value, folder = str(value), None
     if isinstance(value, Path):
         return str(((folder or Path.cwd()) / value.expanduser()).resolve())
     if isinstance(value, str) and value:
@@ -56,7 +62,7 @@ def _is_data(text: str, path: Path) -> bool:
     return has_suffix or _names_a_file(text, path) or _is_local(text, path)
 
 
-def _listed(value: Any) -> Any:
+def listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
@@ -65,4 +71,4 @@ PathOrHubId = Annotated[str, _path_if(_is_local)]
 Code = Annotated[str | Callable[..., Any], _path_if(_names_a_file)]
 """A built-in name, `file.py:name`, `package.module:name`, or in Python the object itself."""
 DataOrCode = Annotated[str | Callable[..., Any], _path_if(_is_data)]
-OneOrMany = pydantic.BeforeValidator(_listed)
+OneOrMany = pydantic.BeforeValidator(listed)

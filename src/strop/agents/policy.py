@@ -90,10 +90,18 @@ class Policy:
         if self._episode.stop_reason == "tool_ended":
             raise EpisodeOver
         results = await self._tools.run(
-            [Request(each["function"]["name"], json.loads(each["function"]["arguments"]), each.get("error")) for each in calls]
+            [
+                Request(each["function"]["name"], json.loads(each["function"]["arguments"]), each.get("error"))
+                for each in calls
+            ]
         )
         replies = [
-            {"role": "tool", "tool_call_id": call.get("id", ""), "name": call["function"]["name"], "content": result.text}
+            {
+                "role": "tool",
+                "tool_call_id": call.get("id", ""),
+                "name": call["function"]["name"],
+                "content": result.text,
+            }
             for call, result in zip(calls, results, strict=True)
         ]
         self._episode.messages += copy.deepcopy(replies)
@@ -128,7 +136,9 @@ class Policy:
             if not (left := params.max_tokens - len(turn.ids)):
                 return replace(turn, ended_by="length")
             more = await self._sampler.generate([*ids, *turn.ids], replace(params, max_tokens=left))
-            turn = Generation(turn.ids + more.ids, turn.logprobs + more.logprobs, turn.versions + more.versions, more.ended_by)
+            turn = Generation(
+                turn.ids + more.ids, turn.logprobs + more.logprobs, turn.versions + more.versions, more.ended_by
+            )
         return turn
 
     def _record(self, leaf: int | None, context: Context, author: Author) -> int | None:

@@ -5,9 +5,10 @@ import copy
 import inspect
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar
+from typing import Any
 
 from strop.agents.policy import EpisodeOver, Policy, Rules, derive_seed
+from strop.agents.settings import AgentSettings
 from strop.agents.tool_loop import tool_loop
 from strop.chat.chat import Chat
 from strop.data.tasks import Task
@@ -15,17 +16,10 @@ from strop.episodes.episode import Episode
 from strop.errors import InputError, Outage, RunError
 from strop.rewards.grader import Grader
 from strop.sampling.sampler import Sampler
-from strop.settings import Code, Settings
 from strop.tools.toolbox import Toolbox
 from strop.workers.code import UserCode, find, is_async, user_traceback
 from strop.workers.host import is_outage
 from strop.workers.tasks import together
-
-
-class AgentSettings(Settings):
-    short_form: ClassVar[str] = "use"
-
-    use: Code = "tool_loop"
 
 
 def find_agent(settings: AgentSettings) -> UserCode:
@@ -100,4 +94,6 @@ class Runner:
                 raise Outage(f"{self.agent.name}: {error}") from None
             if self.agent.load() is tool_loop:
                 raise
-            raise RunError(f"The agent {self.agent.name} failed on {episode.origin}:\n{user_traceback(error)}") from None
+            raise RunError(
+                f"The agent {self.agent.name} failed on {episode.origin}:\n{user_traceback(error)}"
+            ) from None

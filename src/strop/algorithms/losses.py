@@ -12,13 +12,14 @@ _DUAL_CLIP = 3.0
 _MAX_KL = 10.0
 
 
-def policy_loss(settings: AlgorithmSettings, tokens: Mapping[str, Tensor]) -> Tensor:
+def policy_loss(settings: AlgorithmSettings, tokens: Mapping[str, Tensor]) -> dict[str, Tensor]:
     logprob = tokens["logprob"]
     old = tokens.get("old_logprob", logprob.detach())  # before a step's first update, the two are the same
     loss = clipped(logprob - old, tokens["advantage"], settings.clip_low, settings.clip_high)
-    if settings.kl_weight:
-        loss = loss + settings.kl_weight * kl(tokens["raw_logprob"], tokens["reference_logprob"])
-    return loss
+    if not settings.kl_weight:
+        return {"loss": loss}
+    divergence = kl(tokens["raw_logprob"], tokens["reference_logprob"])
+    return {"loss": loss + settings.kl_weight * divergence, "kl": divergence}
 
 
 def clipped(log_ratio: Tensor, advantage: Tensor, low: float, high: float) -> Tensor:

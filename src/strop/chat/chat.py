@@ -4,16 +4,15 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
-from typing import Any, Literal
+from typing import Any
 
 from strop.chat import inline, reasoning
 from strop.chat.codec import Codec
 from strop.chat.formats import PARSERS, ParsedCall, Schema, parameters_of
-from strop.chat.template import SENTINEL, ChatSettings, Template
+from strop.chat.settings import ChatSettings, ToolFormat
+from strop.chat.template import SENTINEL, Template
 from strop.episodes.episode import Message
 from strop.episodes.messages import checked
-
-ToolFormat = Literal["auto", "hermes", "qwen3_coder", "llama3", "tags"]
 
 
 @dataclass(frozen=True)
@@ -125,7 +124,8 @@ class Chat:
         # Templates expect arguments as dicts, and a call that could not be parsed can only be shown as it was written.
         broken = "".join(call["text"] for call in message.get("tool_calls", ()) if "error" in call)
         calls = [
-            call | {"function": {"name": call["function"]["name"], "arguments": json.loads(call["function"]["arguments"])}}
+            call
+            | {"function": {"name": call["function"]["name"], "arguments": json.loads(call["function"]["arguments"])}}
             for call in _valid_calls(message)
         ]
         message = {key: value for key, value in message.items() if key != "tool_calls"}

@@ -78,7 +78,9 @@ def llama3(text: str, tools: Mapping[str, Schema]) -> Parsed:
         return "", [ParsedCall(body, error=f"the call is not valid JSON: {error}")]
     if body[end:].strip():
         return "", [ParsedCall(body, error="write one call, and nothing after it")]
-    return "", [_from_object(body, value, "arguments" if isinstance(value, dict) and "arguments" in value else "parameters")]
+    return "", [
+        _from_object(body, value, "arguments" if isinstance(value, dict) and "arguments" in value else "parameters")
+    ]
 
 
 def tags(text: str, tools: Mapping[str, Schema]) -> Parsed:
@@ -167,4 +169,6 @@ def _json_at(text: str, start: int) -> tuple[Any, int]:
 def _nests_past(value: Any, limit: int) -> bool:
     if not isinstance(value, dict | list):
         return False
-    return not limit or any(_nests_past(each, limit - 1) for each in (value.values() if isinstance(value, dict) else value))
+    return not limit or any(
+        _nests_past(each, limit - 1) for each in (value.values() if isinstance(value, dict) else value)
+    )

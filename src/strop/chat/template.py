@@ -3,26 +3,18 @@
 from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import jinja2
 
 from strop.chat.codec import Codec
 from strop.chat.formats import PARSERS, Schema, parameters_of
+from strop.chat.settings import ChatSettings
 from strop.episodes.episode import Message
 from strop.errors import InputError
-from strop.settings import LocalPath, Settings
 
 SENTINEL = "STROPSENTINEL7391"
 _USER = {"role": "user", "content": "Hello"}
-
-
-class ChatSettings(Settings):
-    template: LocalPath | None = None
-    """A Jinja file to use instead of the model's own template."""
-    template_args: dict[str, Any] = {}  # noqa: RUF012
-    reasoning: Literal["template", "keep", "strip"] = "template"
-    """What later turns see of earlier reasoning."""
 
 
 class Template:
@@ -67,7 +59,9 @@ class Template:
         tools = [{"type": "function", "function": {"name": "probe", "description": SENTINEL, "parameters": parameters}}]
         cure = "Set `tool_format: tags`, which needs nothing of the template"
         if SENTINEL not in self.render([_USER], tools):
-            raise InputError(f"tool_format: the chat template ignores tools, so the model would never see them. {cure}.")
+            raise InputError(
+                f"tool_format: the chat template ignores tools, so the model would never see them. {cure}."
+            )
         call = {"id": "call00000", "type": "function", "function": {"name": "probe", "arguments": {"text": SENTINEL}}}
         called: list[Message] = [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}]
         result = {"role": "tool", "tool_call_id": call["id"], "name": "probe", "content": "the result"}

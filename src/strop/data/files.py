@@ -30,7 +30,9 @@ def _lines(path: Path) -> Iterator[str]:
     with path.open("rb") as file:
         start = file.peek(4)
         wide = "utf-32" if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) else "utf-16"
-        encoding = wide if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)) else "utf-8-sig"
+        encoding = (
+            wide if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)) else "utf-8-sig"
+        )
         text = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
         limit = -1 if path.suffix.lower() == ".json" else MAX_ROW_BYTES + 1  # one line may hold all of a JSON array
         for number in itertools.count(1):

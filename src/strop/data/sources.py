@@ -64,7 +64,9 @@ def _from_hub(name: str, subset: str | None, split: str) -> files.Rows:
     try:
         dataset = datasets.load_dataset(name, subset, split=split)
     except Exception as error:  # the library has many kinds, and all mean the same to the user
-        raise InputError(f"data: {name!r} is no file, nor does it load from the hub. {shorten(str(error), 400)}") from None
+        raise InputError(
+            f"data: {name!r} is no file, nor does it load from the hub. {shorten(str(error), 400)}"
+        ) from None
     return _numbered(f"{name} {split}", map(without_padding, dataset))
 
 

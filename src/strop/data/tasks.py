@@ -20,12 +20,12 @@ from strop.settings import OneOrMany, Settings
 
 class DataSettings(Settings):
     train: Annotated[list[SourceSettings], OneOrMany] = pydantic.Field(min_length=1)
-    eval: Annotated[list[SourceSettings], OneOrMany] = []  # noqa: RUF012
+    eval: Annotated[list[SourceSettings], OneOrMany] = pydantic.Field(default_factory=list)
     prompt_field: str = "prompt"
     answer_field: str = "answer"
     tools_field: str | None = "tools"
     system_prompt: str | None = None
-    examples: list[Message] = []  # noqa: RUF012
+    examples: list[Message] = pydantic.Field(default_factory=list)
     """Messages to put before every row's own."""
     overlong: Literal["error", "drop"] = "error"
 
@@ -113,7 +113,9 @@ def required(row: dict[str, Any], name: str, key: str) -> Any:
 def _task(row: dict[str, Any], origin: str, settings: DataSettings) -> Task:
     prompt = required(row, settings.prompt_field, "prompt_field")
     if not isinstance(prompt, str | list):
-        raise InputError(f"the field {settings.prompt_field!r} must be text or a list of messages, not {shorten(repr(prompt), 60)}")
+        raise InputError(
+            f"the field {settings.prompt_field!r} must be text or a list of messages, not {shorten(repr(prompt), 60)}"
+        )
     messages = checked([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
     if messages[-1]["role"] not in ("user", "tool"):
         raise InputError(f"the prompt must end with a user's message, not with the {messages[-1]['role']}'s")
@@ -125,5 +127,7 @@ def _task(row: dict[str, Any], origin: str, settings: DataSettings) -> Task:
     if isinstance(tools, str):  # a CSV cell
         tools = tools.replace(",", " ").split() or None
     if tools is not None and not (isinstance(tools, list) and all(isinstance(name, str) for name in tools)):
-        raise InputError(f"the field {settings.tools_field!r} must list tool names. If it is something else, set `data.tools_field: null`.")
+        raise InputError(
+            f"the field {settings.tools_field!r} must list tool names. If it is something else, set `data.tools_field: null`."
+        )
     return Task(row, origin, [*system, *settings.examples, *messages], tools)

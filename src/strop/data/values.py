@@ -10,7 +10,9 @@ from strop.errors import InputError, shorten
 
 MAX_ROW_BYTES = 16_000_000
 MAX_NESTING = 32
-TOO_LARGE = f"the row is larger than {MAX_ROW_BYTES // 1_000_000} MB. Keep large content in files, and name them in the row."
+TOO_LARGE = (
+    f"the row is larger than {MAX_ROW_BYTES // 1_000_000} MB. Keep large content in files, and name them in the row."
+)
 
 
 def plain_row(value: Any) -> dict[str, Any]:

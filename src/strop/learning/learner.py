@@ -35,15 +35,19 @@ class Batch:
     """What the sum of the loss is divided by: a count over the whole update, skipped episodes included."""
 
 
-Loss = Callable[[Mapping[str, "Tensor"]], "Tensor"]
-"""A value for each token, from the batch's columns, `logprob` (as sampled) and `raw_logprob` (untempered)."""
+Loss = Callable[[Mapping[str, "Tensor"]], Mapping[str, "Tensor"]]
+"""From the batch's columns, `logprob` (as sampled) and `raw_logprob` (untempered) to named values for each token.
+
+The one called `loss` is minimised. The others are only reported.
+"""
 
 
 @dataclass(frozen=True)
 class Output:
     logprobs: "Tensor"
     """Aligned with the batch's columns."""
-    loss: float
+    means: Mapping[str, float]
+    """Each of the loss's values, summed and divided by the denominator."""
     computed_tokens: int
 
 

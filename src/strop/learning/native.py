@@ -11,7 +11,7 @@ from strop.learning.learner import Batch, LearnerSettings, Loss, Output
 from strop.learning.optimizer import Adam, Optimizer
 from strop.learning.packing import MicroBatch, pack
 from strop.models.attention import Indices, Tree
-from strop.models.hardware import total_memory
+from strop.models.hardware import Footprint, total_memory
 from strop.models.model import Model
 
 _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
@@ -19,6 +19,12 @@ _CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
 def micro_batch_tokens(settings: LearnerSettings, device: torch.device) -> int:
     return settings.micro_batch_tokens or (1024 if device.type == "cpu" else 8192)
+
+
+def recomputes(settings: LearnerSettings, tokens: int, footprint: Footprint, device: torch.device) -> bool:
+    if settings.activation_checkpointing != "auto":
+        return settings.activation_checkpointing
+    return tokens * footprint.activations_per_token > total_memory(device) / 4
 
 
 class _Tokens(dict[str, Tensor]):
@@ -62,11 +68,13 @@ class NativeLearner:
         device = self._model.device
         columns = {name: column.to(device) for name, column in batch.columns.items()}
         logprobs = torch.empty(sum(episode.sampled_tokens for episode in batch.episodes), device=device)
-        total = torch.zeros((), device=device)
+        means: dict[str, Tensor] = {}
         micro_batches = pack(batch.episodes, micro_batch_tokens(self._settings, device))
         with torch.set_grad_enabled(loss is not None):
             for micro in micro_batches:
-                recompute = loss is not None and self._recomputes(len(micro.ids))
+                recompute = loss is not None and recomputes(
+                    self._settings, len(micro.ids), self._model.footprint, device
+                )
                 hidden = self._model.hidden(micro.ids, Tree(micro.branches, device), recompute)
                 hidden_gradient = torch.zeros_like(hidden)
                 for rows, terms, row_of_term in self._chunks(micro):
@@ -77,15 +85,16 @@ class NativeLearner:
                     logprobs[places] = tokens["logprob"].detach()
                     if loss:
                         tokens.update({name: column[places] for name, column in columns.items()})
-                        value = loss(tokens).sum() / batch.denominator
-                        value.backward()
-                        total += value.detach()
+                        shares = {name: each.sum() / batch.denominator for name, each in loss(tokens).items()}
+                        shares["loss"].backward()
+                        means |= {name: share.detach() + means.get(name, 0) for name, share in shares.items()}
                         assert states.grad is not None
                         hidden_gradient[rows] = states.grad
                     del tokens
                 if loss:
                     hidden.backward(hidden_gradient)
-        return Output(logprobs.cpu(), float(total), sum(len(micro.ids) for micro in micro_batches))
+        computed = sum(len(micro.ids) for micro in micro_batches)
+        return Output(logprobs.cpu(), {name: float(mean) for name, mean in means.items()}, computed)
 
     def _head(self, states: Tensor, rows: Tensor, targets: Tensor) -> _Tokens:
         logits = self._model.logits(states)
@@ -100,8 +109,3 @@ class NativeLearner:
         for chunk in np.array_split(np.arange(len(rows)), -(-len(rows) // most)):
             terms = np.flatnonzero((row_of_term >= chunk[0]) & (row_of_term <= chunk[-1]))
             yield self._model.tensor(rows[chunk]), terms, self._model.tensor(row_of_term[terms] - chunk[0])
-
-    def _recomputes(self, tokens: int) -> bool:
-        if self._settings.activation_checkpointing != "auto":
-            return self._settings.activation_checkpointing
-        return tokens * self._model.footprint.activations_per_token > total_memory(self._model.device) / 4

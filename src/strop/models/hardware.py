@@ -36,6 +36,8 @@ class Footprint:
 
     cache_per_token: int
     activations_per_token: int
+    recomputed_per_token: int
+    """Activations under checkpointing: each layer's input, and the inside of one layer."""
 
     @classmethod
     def of(cls, config: Any, dtype: torch.dtype) -> "Footprint":
@@ -44,8 +46,9 @@ class Footprint:
         head_size = getattr(config, "head_dim", None) or width // heads
         key_size = (getattr(config, "num_key_value_heads", None) or heads) * head_size
         inner = getattr(config, "intermediate_size", None) or 4 * width
-        layers = config.num_hidden_layers * dtype.itemsize
-        return cls(layers * 2 * key_size, layers * (7 * width + 3 * heads * head_size + 4 * key_size + 4 * inner))
+        layers, size = config.num_hidden_layers, dtype.itemsize
+        inside = 7 * width + 3 * heads * head_size + 4 * key_size + 4 * inner
+        return cls(size * layers * 2 * key_size, size * layers * inside, size * (layers * width + inside))
 
 
 def count_parameters(config: Any, settings: ModelSettings) -> tuple[int, int]:

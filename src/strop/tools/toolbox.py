@@ -6,7 +6,7 @@ import inspect
 import logging
 import math
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -21,7 +21,7 @@ from strop.tools.schema import Signature, taking_json
 from strop.workers.code import find, is_async
 from strop.workers.host import Job, Outcome
 from strop.workers.pool import Caller, CodeSettings, Pool
-from strop.workers.tasks import together
+from strop.workers.tasks import to_the_end, together
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,9 @@ class Provider:
         if not functions:
             raise InputError(f"tools: the class {self.code.name} has no public method to offer as a tool")
         self.signatures = {
-            name: Signature(name, function, self.keeps_state and inspect.isfunction(inspect.getattr_static(target, name)))
+            name: Signature(
+                name, function, self.keeps_state and inspect.isfunction(inspect.getattr_static(target, name))
+            )
             for name, function in functions.items()
         }
         all_async = all(map(is_async, functions.values()))
@@ -120,19 +122,10 @@ async def _instance(provider: Provider, episode: Episode) -> AsyncIterator[Calle
                 raise RunError(f"The tool {name} did not start on {episode.origin}:\n{made.traceback or made.cause}")
             yield partial(_in_order, asyncio.Lock(), call)
         finally:
-            closed = await _to_the_end(call(Job("close")))
+            closed = await to_the_end(call(Job("close")))
             if closed.status != "ok":
                 episode.notes[f"{name}.close"] = closed.cause or closed.status
                 log.warning("%s could not be closed (%s).", name, closed.cause or closed.status)
-
-
-async def _to_the_end(work: Awaitable[Outcome]) -> Outcome:
-    """Finishes tidying up even if the episode is cancelled meanwhile."""
-    task = asyncio.ensure_future(work)
-    try:
-        return await asyncio.shield(task)
-    finally:
-        await task
 
 
 async def _in_order(lock: asyncio.Lock, call: Caller, job: Job) -> Outcome:

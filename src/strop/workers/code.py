@@ -17,6 +17,8 @@ from typing import Any
 
 from strop.errors import InputError, did_you_mean
 
+NOT_STORED = "<Python object>"
+"""What a stored recipe has as the place of code that cannot be imported."""
 _PACKAGE = str(Path(__file__).parent.parent)
 
 
@@ -86,6 +88,10 @@ def find(use: str | Callable[..., Any], kind: str, built_in: Mapping[str, Callab
     if use in built_in:
         return UserCode(use, built_in[use])
     place, _, name = use.rpartition(":")
+    if place == NOT_STORED:
+        raise InputError(
+            f"{kind}: {name} was a Python object, which a run folder cannot hold. Name it as file.py:name."
+        )
     if not place:
         hint = f" {did_you_mean(use, built_in)}" if built_in and not use.endswith(".py") else ""
         raise InputError(f"{kind}: {use!r} is not built in.{hint} Your own is written file.py:name.")

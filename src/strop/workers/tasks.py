@@ -1,4 +1,4 @@
-"""Waiting for several coroutines at once."""
+"""Waiting for coroutines so that none is left half done."""
 
 import asyncio
 from collections.abc import Awaitable, Iterable
@@ -20,3 +20,12 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
     return results
+
+
+async def to_the_end(work: Awaitable[T]) -> T:
+    """Finishes the work even if the caller is cancelled meanwhile. The cancellation takes effect afterwards."""
+    task = asyncio.ensure_future(work)
+    try:
+        return await asyncio.shield(task)
+    finally:
+        await task

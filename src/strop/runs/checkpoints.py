@@ -1,0 +1,91 @@
+"""Checkpoints appear whole or not at all, and are checked before they are used."""
+
+import contextlib
+import json
+import logging
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from strop.errors import InputError, RunError
+from strop.runs.files import PARTIAL, atomically, by_step, remove, step_name, writing
+from strop.runs.folder import FORMAT_VERSION, RunFolder
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    step: int
+    position: int
+    """How many tasks have been trained on."""
+
+    @property
+    def model(self) -> Path:
+        return self.path / "model"
+
+
+@contextlib.contextmanager
+def saving(run: RunFolder, step: int, position: int, keep: int) -> Iterator[Path]:
+    """Yields a folder to fill. Older checkpoints go only once the new one is safe on disk."""
+    folder = run.path / "checkpoints"
+    with atomically(folder / step_name(step)) as partial:
+        partial.mkdir()
+        yield partial
+        files = {path.relative_to(partial).as_posix(): _checksum(path) for path in partial.rglob("*") if path.is_file()}
+        record = {"format_version": FORMAT_VERSION, "step": step, "position": position, "crc32": files}
+        (partial / "checkpoint.json").write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
+    with writing(folder):
+        for old in list(by_step(folder).values())[:-keep]:
+            remove(old.rename(old.with_name(f".{old.name}{PARTIAL}")))  # never half a checkpoint under a valid name
+
+
+def newest_intact(run: RunFolder) -> Checkpoint | None:
+    """The one to resume from. None if the run has none at all."""
+    damage = []
+    for path in reversed(by_step(run.path / "checkpoints").values()):
+        try:
+            checkpoint = _open(path)
+        except RunError as error:
+            damage.append(str(error))
+            continue
+        for problem in damage:
+            log.warning("%s Using step %d instead.", problem, checkpoint.step)
+        return checkpoint
+    if damage:
+        raise RunError(f"{' '.join(damage)} There is no intact one: restore a copy, or set another `output`.")
+    return None
+
+
+def choose(run: RunFolder, step: int | None) -> Checkpoint:
+    """That of `step`, or the last one. It never falls back to other weights than those asked for."""
+    run.info()
+    if not (paths := by_step(run.path / "checkpoints")):
+        raise InputError(f"{run.path} has no checkpoint yet")
+    if step is not None and step not in paths:
+        raise InputError(f"{run.path} has no checkpoint of step {step}. It has: {', '.join(map(str, paths))}.")
+    return _open(paths[max(paths) if step is None else step])
+
+
+def _open(path: Path) -> Checkpoint:
+    name = "checkpoint.json"
+    try:
+        record = json.loads((path / name).read_bytes())
+        checkpoint = Checkpoint(path, record["step"], record["position"])
+        for name, checksum in record["crc32"].items():
+            if _checksum(path / name) != checksum:
+                raise ValueError
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        problem = error.strerror if isinstance(error, OSError) else "it is not as it was written"
+        raise RunError(f"The checkpoint file {path / name} is damaged: {problem}.") from None
+    return checkpoint
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(1 << 22):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,0 +1,84 @@
+"""Stored episodes: one Parquet file for each step."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from strop.episodes.episode import Call, Episode, Segment
+from strop.errors import RunError
+from strop.runs.files import atomically, by_step, step_name
+from strop.runs.folder import FORMAT_VERSION, RunFolder
+
+Split = Literal["train", "eval"]
+
+_FOLDERS = {"train": "episodes", "eval": "eval"}
+_CALL = {"tool": pa.string(), "status": pa.string(), "seconds": pa.float64(), "truncated": pa.bool_()}
+_SEGMENT = {
+    "parent": pa.int32(),
+    "author": pa.string(),
+    "ids": pa.list_(pa.int32()),
+    "text": pa.string(),
+    "logprobs": pa.list_(pa.float32()),
+    "versions": pa.list_(pa.list_(pa.int32())),
+}
+_COLUMNS = {
+    "step": pa.int32(),
+    "group": pa.int64(),
+    "origin": pa.string(),
+    "task": pa.string(),  # rows and messages have no fixed shape, so they are JSON text
+    "messages": pa.string(),
+    "reply": pa.string(),
+    "stop_reason": pa.string(),
+    "reward": pa.float64(),
+    "reward_parts": pa.map_(pa.string(), pa.float64()),
+    "notes": pa.map_(pa.string(), pa.string()),
+    "calls": pa.list_(pa.struct(_CALL)),
+    "segments": pa.list_(pa.struct(_SEGMENT)),
+}
+
+
+def store(run: RunFolder, split: Split, step: int, episodes: Sequence[Episode]) -> None:
+    schema = pa.schema(_COLUMNS, metadata={"format_version": str(FORMAT_VERSION)})
+    table = pa.Table.from_pylist([_row(episode) for episode in episodes], schema)
+    with atomically(run.path / _FOLDERS[split] / f"{step_name(step)}.parquet") as partial:
+        pq.write_table(table, partial, compression="zstd")
+
+
+def load_episodes(run: str | os.PathLike[str], *, split: Split = "train", step: int | None = None) -> Iterator[Episode]:
+    """A run's training episodes, or those of its evaluations, in order. With `step`, only that step's."""
+    RunFolder(Path(run)).info()
+    if split not in _FOLDERS:
+        raise ValueError(f'split is "train" or "eval", not {split!r}')
+    paths = [path for number, path in by_step(Path(run) / _FOLDERS[split]).items() if step in (None, number)]
+    return (episode for path in paths for episode in _read(path))
+
+
+def _row(episode: Episode) -> dict[str, Any]:
+    return vars(episode) | {
+        "task": json.dumps(episode.task, ensure_ascii=False),
+        "messages": json.dumps(episode.messages, ensure_ascii=False, default=str),
+        "notes": {name: text.encode(errors="replace") for name, text in episode.notes.items()},
+        "calls": [vars(call) for call in episode.calls],
+        "segments": [vars(segment) for segment in episode.segments],
+    }
+
+
+def _read(path: Path) -> Iterator[Episode]:
+    try:
+        rows = pq.ParquetFile(path).read().to_pylist(maps_as_pydicts="strict")
+    except (pa.ArrowException, OSError) as error:
+        raise RunError(f"The episode file {path} is damaged: {error}") from None
+    for row in rows:
+        row |= {name: json.loads(row[name]) for name in ("task", "messages")}
+        row |= {"calls": [Call(**call) for call in row["calls"]], "segments": list(map(_segment, row["segments"]))}
+        yield Episode(**row)
+
+
+def _segment(row: dict[str, Any]) -> Segment:
+    versions = tuple((version, count) for version, count in row["versions"])
+    return Segment(row["parent"], row["author"], tuple(row["ids"]), row["text"], tuple(row["logprobs"]), versions)

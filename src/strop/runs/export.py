@@ -1,0 +1,46 @@
+"""A checkpoint as a plain Hugging Face model folder."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from strop.errors import InputError, RunError
+from strop.models import files
+from strop.runs.checkpoints import Checkpoint
+from strop.runs.files import atomically
+
+_PROBE = "Tools help: 12 * 34 = 408, and Oslo is in Norway."
+
+
+@torch.no_grad()
+def export(checkpoint: Checkpoint, folder: Path) -> None:
+    """In fp32, since bf16 would round away much of what small updates have taught."""
+    if folder.is_file() or any(folder.glob("*")):
+        raise InputError(f"{folder} is not empty. Choose a new folder.")
+    source = str(checkpoint.model)
+    tokenizer = files.load_tokenizer(source)
+    network = _unmerged(source)
+    expected = _outputs(network, tokenizer)
+    with atomically(folder.resolve()) as partial:
+        (network.merge_and_unload() if files.base_of(source) else network).save_pretrained(partial)
+        tokenizer.save_pretrained(partial)
+        del network
+        reloaded = _outputs(files.load_network(str(partial), torch.float32), files.load_tokenizer(str(partial)))
+        if reloaded.shape != expected.shape or not torch.allclose(reloaded, expected, atol=5e-3):
+            raise RunError(
+                "The exported model did not give the checkpoint's outputs when reloaded, so it was not kept."
+            )
+
+
+def _unmerged(source: str) -> Any:
+    if not (base := files.base_of(source)):
+        return files.load_network(source, torch.float32)
+    from peft import PeftModel
+
+    return PeftModel.from_pretrained(files.load_network(base, torch.float32), source).eval()
+
+
+def _outputs(network: Any, tokenizer: Any) -> torch.Tensor:
+    logits: torch.Tensor = network(input_ids=torch.tensor([tokenizer.encode(_PROBE)])).logits
+    return logits.log_softmax(-1)

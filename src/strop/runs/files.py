@@ -1,0 +1,71 @@
+"""Writing that survives a kill or a full disk: write, sync, and only then rename."""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from strop.errors import RunError
+
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Libraries written in Rust report the system's errors as text, in exceptions of their own.
+        if not isinstance(error, OSError) and "os error" not in str(error):
+            raise
+        cause = getattr(error, "strerror", None) or error
+        raise RunError(f"Cannot write {path}: {cause}. What was stored before is intact.") from None
+
+
+@contextlib.contextmanager
+def atomically(path: Path) -> Iterator[Path]:
+    """Yields a place to write a file or a folder to. It appears at `path` whole, or not at all."""
+    partial = path.with_name(f".{path.name}{PARTIAL}")
+    try:
+        with writing(path):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            remove(partial)
+            yield partial
+            for each in [*partial.rglob("*"), partial]:
+                _sync(each)
+            partial.replace(path)
+            _sync(path.parent)
+    finally:
+        with contextlib.suppress(OSError):
+            remove(partial)
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomically(path) as partial:
+        partial.write_text(text, encoding="utf-8")
+
+
+def remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def by_step(folder: Path) -> dict[int, Path]:
+    """The entries named `step-N`, in order."""
+    named = {path: path.name.removeprefix("step-").removesuffix(".parquet") for path in folder.glob("step-*")}
+    return dict(sorted((int(number), path) for path, number in named.items() if number.isdecimal()))
+
+
+def step_name(step: int) -> str:
+    return f"step-{step:06d}"
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,64 @@
+"""`strop check`: tries all that a recipe names, with a scripted reply in place of the model."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from strop.data.tasks import Task
+from strop.episodes.episode import Episode
+from strop.errors import InputError, RunError, shorten
+from strop.sampling.sampler import Generation, Params
+from strop.training import stopping
+from strop.training.display import Display
+from strop.training.plan import show_plan
+from strop.training.recipe import Recipe
+from strop.training.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Scripted:
+    """A sampler that always gives the same reply."""
+
+    reply: tuple[int, ...]
+
+    async def generate(self, ids: Sequence[int], params: Params) -> Generation:
+        return Generation(self.reply, (0.0,) * len(self.reply), (0,) * len(self.reply), "stop_id")
+
+    async def score(self, ids: Sequence[int], start: int = 1) -> list[float]:
+        raise NotImplementedError
+
+    async def update(self, weights: Any, version: int) -> None:
+        raise NotImplementedError
+
+    def session(self) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+
+def check(recipe: Recipe) -> None:
+    with Display().open():
+        setup = Setup(recipe)
+        train, held_out = setup.tasks("train"), setup.tasks("eval")
+        show_plan(setup, train, held_out, setup.for_evaluation(held_out))
+        task = train.all[0]
+        ids = setup.prompt_ids(task)
+        log.info("\n%s, as the model sees it (%d tokens):\n%s", task.origin, len(ids), setup.chat.codec.decode(ids))
+        gold = task.row.get(recipe.data.answer_field, "I do not know.")
+        reply = str(gold[0] if isinstance(gold, list) and gold else gold)
+        try:
+            episode = stopping.run(_rehearse(setup, task, reply))
+        except RunError as error:
+            raise InputError(str(error)) from None
+        if episode.reward is None:
+            raise RunError(f"A trial episode ended in an outage: {episode.notes['outage']}")
+        log.info("\nThe reply %r would get a reward of %g.\nThe recipe is ready.", shorten(reply, 80), episode.reward)
+
+
+async def _rehearse(setup: Setup, task: Task, reply: str) -> Episode:
+    codec = setup.chat.codec
+    sampler = _Scripted(tuple(codec.encode(codec.escape(reply, untrusted=True) + setup.chat.template.end_of_turn)))
+    async with setup.runner.workers():
+        return (await setup.runner.group(sampler, task, setup.recipe.rollout.samples_per_task, setup.rules))[0]

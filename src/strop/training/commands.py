@@ -1,0 +1,132 @@
+"""`train` and `evaluate`: they put the parts together."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import transformers
+
+from strop.errors import InputError, RewardError, RunError
+from strop.learning.native import NativeLearner
+from strop.learning.optimizer import Adam
+from strop.models.model import Model
+from strop.runs import checkpoints
+from strop.runs.episodes import load_episodes
+from strop.runs.folder import Metrics, RunFolder
+from strop.training import recipe_files, resume, stopping
+from strop.training.display import Display
+from strop.training.loop import Loop
+from strop.training.plan import show_plan, warn_of_dropped
+from strop.training.recipe import Recipe
+from strop.training.rollout import Rollout
+from strop.training.setup import Setup
+from strop.training.update import MAX_GAP, Updater
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+AnyRecipe = Recipe | Mapping[str, Any] | str | os.PathLike[str]
+
+
+def train(recipe: AnyRecipe) -> Path:
+    """Trains, or resumes, and returns the run folder. A recipe may be a dict, a file or a built-in name."""
+    recipe = _as_recipe(recipe)
+    folder = RunFolder(Path(recipe.output))
+    with _session() as display:
+        setup = Setup(recipe, resume.first_day(folder))
+        tasks, held_out = setup.tasks("train"), setup.tasks("eval")
+        eval_tasks = setup.for_evaluation(held_out)
+        with folder.lock():
+            checkpoint = resume.find_checkpoint(folder, setup, tasks)
+            show_plan(setup, tasks, held_out, eval_tasks)
+            model = setup.load_model(checkpoint.model if checkpoint else None, learns=True)
+            rollout, updater = Rollout(setup, setup.sampler(model), display), _updater(setup, model)
+            resume.begin(folder, setup, tasks, checkpoint)
+            loop = Loop(folder, rollout, updater, tasks, eval_tasks, checkpoint)
+            try:
+                _with_workers(setup, loop.run)
+            except RewardError:
+                resume.note_reward_failure(folder)
+                raise
+        _show_before_and_after(display, folder, loop.step)
+        log.info("\nDone: step %d is in %s", loop.step, folder.path)
+    return folder.path
+
+
+def evaluate(recipe: AnyRecipe, *, step: int | None = None) -> Metrics:
+    """Evaluates a recipe's model, or a run folder's last checkpoint or that of `step`."""
+    is_run = isinstance(recipe, str | os.PathLike) and RunFolder(Path(recipe)).exists
+    return evaluate_weights(_as_recipe(recipe), RunFolder(Path(str(recipe))) if is_run else None, step)
+
+
+def evaluate_weights(recipe: Recipe, run: RunFolder | None, step: int | None) -> Metrics:
+    if not recipe.data.eval:
+        raise InputError("data.eval names nothing to evaluate on. Set it in the recipe, or add data.eval=FILE.")
+    if step is not None and not run:
+        raise InputError("Only a run folder has steps to choose from, and this is a recipe.")
+    with _session() as display:
+        checkpoint = checkpoints.choose(run, step) if run else None
+        setup = Setup(recipe, resume.first_day(run) if run else None)
+        warn_of_dropped(held_out := setup.tasks("eval"))
+        tasks = setup.for_evaluation(held_out)
+        weights = str(checkpoint.model) if checkpoint else setup.model.path
+        log.info("Evaluating %s on %s of %s rows.", weights, f"{len(tasks):,}", f"{len(held_out.all):,}")
+        if not run and RunFolder(Path(recipe.output)).exists:
+            log.info("That is the recipe's model. For the trained one, evaluate the run folder %s", recipe.output)
+        rollout = Rollout(setup, setup.sampler(setup.load_model(checkpoint.model if checkpoint else None)), display)
+        _, metrics = _with_workers(setup, lambda: rollout.evaluate(tasks, checkpoint.step if checkpoint else 0))
+    return {"weights": weights, "dropped_rows": len(held_out.dropped)} | metrics
+
+
+def _as_recipe(recipe: AnyRecipe) -> Recipe:
+    if isinstance(recipe, Recipe):
+        return recipe_files.validate(Recipe, dict(recipe))  # sections may have been changed since it was made
+    return recipe_files.validate(Recipe, dict(recipe)) if isinstance(recipe, Mapping) else Recipe.load(recipe)
+
+
+@contextlib.contextmanager
+def _session() -> Iterator[Display]:
+    bars = transformers.utils.logging
+    with contextlib.ExitStack() as stack:
+        if bars.is_progress_bar_enabled():  # they would come with every checkpoint
+            stack.callback(bars.enable_progress_bar)
+            bars.disable_progress_bar()
+        try:
+            yield stack.enter_context(Display().open())
+        except torch.OutOfMemoryError as error:
+            cures = "`learner.micro_batch_tokens` or `sampler.cache_gb`, or set `model.lora`"
+            raise RunError(f"The device ran out of memory. Lower {cures}.\n{error}") from None
+
+
+def _with_workers(setup: Setup, work: Callable[[], Awaitable[T]]) -> T:
+    async def main() -> T:
+        async with setup.runner.workers():
+            return await work()
+
+    return stopping.run(main())
+
+
+def _updater(setup: Setup, model: Model) -> Updater:
+    recipe, settings = setup.recipe, setup.recipe.train
+    adam = Adam(settings.max_grad_norm, settings.weight_decay, settings.betas)
+    learner = NativeLearner(model, recipe.learner, adam, recipe.rollout.temperature)
+    reference = None
+    if recipe.algorithm.kl_weight:
+        frozen = model.without_adapter() if recipe.model.lora else setup.load_model()
+        reference = setup.sampler(frozen, contexts=2)
+    max_gap = settings.max_logprob_gap or MAX_GAP[setup.dtype]
+    return Updater(learner, reference, recipe.algorithm, settings.updates_per_step, max_gap)
+
+
+def _show_before_and_after(display: Display, folder: RunFolder, last_step: int) -> None:
+    """One evaluation task at the start and at the end: the first on which the reward moved as the mean did."""
+    before, after = (list(load_episodes(folder.path, split="eval", step=step)) for step in (0, last_step))
+    pairs = [(old, new) for old, new in zip(before, after, strict=False) if old.task == new.task]
+    if moves := [(new.reward or 0.0) - (old.reward or 0.0) for old, new in pairs]:
+        old, new = next((pair for pair, move in zip(pairs, moves, strict=True) if move * sum(moves) > 0), pairs[0])
+        display.episode("Before training", old)
+        display.episode(f"After step {last_step}", new)

@@ -1,0 +1,88 @@
+"""What a recipe will do and need, worked out without loading weights."""
+
+import json
+import logging
+import math
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from strop.data.tasks import Task, Tasks
+from strop.learning.native import micro_batch_tokens, recomputes
+from strop.models.hardware import count_parameters, total_memory
+from strop.sampling.embedded import cache_capacity
+from strop.training.setup import Setup
+
+log = logging.getLogger(__name__)
+
+
+def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[Task]) -> None:
+    recipe, rules = setup.recipe, setup.rules
+    settings, samples = recipe.train, recipe.rollout.samples_per_task
+    total, trained = count_parameters(setup.config, recipe.model)
+    tasks = settings.total_tasks(len(train.all))
+    episodes, updates = settings.tasks_per_step * samples, settings.updates_per_step
+    per_update = " or ".join(map(str, sorted({episodes // updates, math.ceil(episodes / updates)})))
+    memory, available = _memory(setup, total, trained), total_memory(setup.device)
+    checkpoint = 12 * trained  # the weights and Adam's two moments, in fp32
+    disk = checkpoint * (settings.keep_checkpoints + 1)  # a new one is written before an old one goes
+    free = shutil.disk_usage(next(each for each in Path(recipe.output, "x").parents if each.exists())).free
+    tools = setup.runner.toolbox.chosen(None)
+    plan = {
+        "model": f"{setup.model.path}: {total:,} parameters, {'all' if trained == total else f'{trained:,}'} trained, "
+        f"{str(setup.dtype).removeprefix('torch.')} on {setup.device}",
+        "data": f"{len(train.all):,} training rows; evaluation on {len(evaluated):,} of {len(held_out.all):,}; "
+        f"prompts of up to {setup.longest_prompt:,} tokens",
+        "tools": f"{', '.join(tools)} ({setup.chat.format} format)" if tools else "none",
+        "reward": ", ".join(reward.name for reward in setup.runner.grader.rewards),
+        "episode": f"up to {rules.max_turns} turn(s) of {rules.params.max_tokens:,} tokens, in a context of {rules.max_context_tokens:,}",
+        "step": f"{settings.tasks_per_step} tasks x {samples} samples = {episodes} episodes, in {updates} update(s) of {per_update}",
+        "run": f"{math.ceil(tasks / settings.tasks_per_step):,} steps, {tasks / len(train.all):.2f} epochs, into {recipe.output}",
+        "memory": f"up to about {_gb(sum(memory.values()))} of {_gb(available)}: "
+        + ", ".join(f"{name} {_gb(size)}" for name, size in memory.items()),
+        "disk": f"{_gb(checkpoint)} a checkpoint, {_gb(disk)} at most, of {_gb(free)} free",
+    }
+    log.info("\n".join(f"{name:8}{text}" for name, text in plan.items()))
+    if sum(memory.values()) > available:
+        log.warning("This may not fit in memory. `model.lora` and `learner.micro_batch_tokens` lower the need.")
+    if disk > free:
+        log.warning("The checkpoints may not fit on the disk. Lower `train.keep_checkpoints`, or change `output`.")
+    for split in (train, held_out):
+        warn_of_dropped(split)
+    seen = {json.dumps(task.row, sort_keys=True) for task in train.all}
+    if leaked := [task.origin for task in evaluated if json.dumps(task.row, sort_keys=True) in seen]:
+        log.warning("%d evaluation rows are also training rows, such as %s.", len(leaked), leaked[0])
+
+
+def warn_of_dropped(tasks: Tasks) -> None:
+    if tasks.dropped:
+        log.warning(
+            "%d rows were dropped because their prompts are too long, such as %s.", len(tasks.dropped), tasks.dropped[0]
+        )
+
+
+def _memory(setup: Setup, total: int, trained: int) -> dict[str, int]:
+    """In bytes, if every episode runs to its limits and nothing is shared."""
+    recipe, rules, footprint = setup.recipe, setup.rules, setup.footprint
+    longest = min(rules.max_context_tokens, setup.longest_prompt + rules.max_turns * rules.params.max_tokens)
+    step_tokens = recipe.train.tasks_per_step * recipe.rollout.samples_per_task * longest
+    pass_tokens = min(max(micro_batch_tokens(recipe.learner, setup.device), longest), step_tokens)
+    kept = (
+        footprint.recomputed_per_token
+        if recomputes(recipe.learner, pass_tokens, footprint, setup.device)
+        else footprint.activations_per_token
+    )
+    lora = recipe.model.lora
+    copies = 2 if recipe.algorithm.kl_weight and not lora else 1
+    return {
+        "weights": copies * total * setup.dtype.itemsize,
+        "optimizer": trained * (12 if lora or setup.dtype == torch.float32 else 16),
+        "activations": pass_tokens * kept,
+        "cache": min(step_tokens, cache_capacity(recipe.sampler, footprint, setup.device)) * footprint.cache_per_token,
+    }
+
+
+def _gb(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB"

@@ -1,0 +1,97 @@
+"""Starts a run folder, or finds where to go on in it, and refuses if the recipe is now that of another experiment."""
+
+import importlib.metadata
+import logging
+import platform
+from datetime import UTC, date, datetime
+from typing import Any
+
+import yaml
+
+from strop.data.tasks import Tasks
+from strop.errors import InputError, shorten
+from strop.models.files import fingerprint
+from strop.runs import checkpoints
+from strop.runs.checkpoints import Checkpoint
+from strop.runs.files import write_text
+from strop.runs.folder import RunFolder
+from strop.training.recipe_files import as_plain
+from strop.training.setup import Setup
+
+log = logging.getLogger(__name__)
+
+_PACKAGES = ("strop", "torch", "transformers", "tokenizers", "peft", "math-verify")
+
+
+def first_day(folder: RunFolder) -> date:
+    """The date that a chat template is told, on every day of the run."""
+    return datetime.fromisoformat(folder.info()["created"]).date() if folder.exists else datetime.now(UTC).date()
+
+
+def find_checkpoint(folder: RunFolder, setup: Setup, tasks: Tasks) -> Checkpoint | None:
+    """It changes nothing on disk."""
+    if not folder.exists or not (checkpoint := checkpoints.newest_intact(folder)):
+        return None
+    info, identity = folder.info(), _identity(setup, tasks)
+    if info.get("reward_failed"):  # mending the reward is how such a run goes on
+        identity["reward"] = info["identity"]["reward"]
+    if differences := _differences(info["identity"], identity):
+        raise InputError(
+            f"{folder.path} holds another experiment:\n  " + "\n  ".join(differences) + "\n"
+            "Set a new `output`. To start from this run's weights, also set `model` to its folder."
+        )
+    return checkpoint
+
+
+def begin(folder: RunFolder, setup: Setup, tasks: Tasks, checkpoint: Checkpoint | None) -> None:
+    now = datetime.now(UTC).isoformat(timespec="seconds")
+    info = folder.info() if folder.exists else {"created": now, "starts": []}
+    recipe, identity = as_plain(setup.recipe), _identity(setup, tasks)
+    changes = []
+    if checkpoint:
+        changes = _differences(info["recipe"], recipe) + _differences(info["identity"], identity)
+        log.info("Resuming from step %d.%s", checkpoint.step, "".join(f"\n  {change}" for change in changes))
+    if folder.exists and (aside := folder.set_aside(checkpoint.step + 1 if checkpoint else 0)):
+        log.info("Metrics and episodes that no checkpoint covers were moved to %s", aside)
+    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    start = {"time": now, "step": checkpoint.step if checkpoint else 0, "versions": versions, "changes": changes}
+    current = {"identity": identity, "recipe": recipe, "dropped_rows": {"overlong": tasks.dropped}}
+    folder.write_info({"created": info["created"], **current, "starts": [*info["starts"], start]})
+    write_text(folder.path / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+
+
+def note_reward_failure(folder: RunFolder) -> None:
+    folder.write_info(folder.info() | {"reward_failed": True})
+
+
+def _identity(setup: Setup, tasks: Tasks) -> dict[str, Any]:
+    """By content rather than by path, so that a run can move to another machine."""
+    recipe = setup.recipe
+    rewards = [
+        {"use": each.code.fingerprint(), "weight": each.settings.weight, "per": each.settings.per}
+        | ({"answer_field": recipe.data.answer_field} if each.needs_answer else {})
+        for each in setup.runner.grader.rewards
+    ]
+    return {
+        "model": {"path": fingerprint(setup.model.path), "lora": as_plain(recipe.model)["lora"]},
+        "data": {"train": tasks.fingerprint()},
+        "reward": rewards,
+        "algorithm": as_plain(recipe.algorithm),
+        "seed": recipe.seed,
+    }
+
+
+def _differences(old: Any, new: Any, key: str = "") -> list[str]:
+    """Keys that only one side has are no difference: a later strop may know more of them."""
+    if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
+        old, new = dict(enumerate(old)), dict(enumerate(new))
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [line for name in old if name in new for line in _differences(old[name], new[name], f"{key}.{name}")]
+    return [] if old == new else [f"{key[1:]}: was {shorten(str(old))}, is now {shorten(str(new))}"]
+
+
+def _version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None

@@ -1,0 +1,60 @@
+"""Runs a command's coroutine so that SIGINT or SIGTERM cancels it, and it can tidy up."""
+
+import asyncio
+import contextlib
+import logging
+import signal
+import threading
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Stopped(KeyboardInterrupt):
+    def __init__(self, signal_number: int) -> None:
+        self.signal_number = signal_number
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    received: list[int] = []
+    tasks: list[asyncio.Task[Any] | None] = []
+
+    def stop(number: int, frame: object) -> None:
+        for each in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(each, signal.SIG_DFL if len(received) else stop)  # the third ends the process at once
+        received.append(number)
+        # Launchers such as `timeout` send a signal twice, which must not cut the tidying up short.
+        if len(received) == 1 and tasks and (task := tasks[0]) and not task.done():
+            task.get_loop().call_soon_threadsafe(log.info, "Stopping. An update that has begun is finished first.")
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+    async def main() -> T:
+        tasks.append(asyncio.current_task())
+        if received:
+            work.close()
+            raise asyncio.CancelledError
+        return await work
+
+    with contextlib.ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, stop))
+        try:
+            if _in_event_loop():  # as in a notebook
+                return stack.enter_context(ThreadPoolExecutor(1)).submit(asyncio.run, main()).result()
+            return asyncio.run(main())
+        except asyncio.CancelledError:
+            if received:
+                raise Stopped(received[0]) from None
+            raise
+
+
+def _in_event_loop() -> bool:
+    try:
+        return bool(asyncio.get_running_loop())
+    except RuntimeError:
+        return False

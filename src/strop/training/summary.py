@@ -1,0 +1,79 @@
+"""Metrics of a set of episodes."""
+
+import math
+import statistics
+import typing
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+
+from strop.episodes.episode import CallStatus, Episode, StopReason, scored
+from strop.runs.folder import Metrics
+
+Groups = Sequence[Sequence[Episode]]
+
+_Z = statistics.NormalDist().inv_cdf(0.975)
+
+
+def flat(groups: Groups) -> list[Episode]:
+    return [episode for group in groups for episode in group]
+
+
+def rewards(episodes: Sequence[Episode]) -> list[float]:
+    return [episode.reward for episode in episodes if episode.reward is not None]
+
+
+def summarize(groups: Groups) -> Metrics:
+    """At least one episode must have a reward."""
+    episodes = flat(groups)
+    parts = defaultdict(list)
+    for episode in scored(episodes):
+        for name, value in episode.reward_parts.items():
+            parts[name].append(value)
+    calls = [call for episode in episodes for call in episode.calls]
+    stops, statuses = Counter(each.stop_reason for each in episodes), Counter(call.status for call in calls)
+    return {
+        "reward/mean": statistics.fmean(rewards(episodes)),
+        "reward/std": statistics.pstdev(rewards(episodes)),
+        "reward/timeouts": sum("timeout" in episode.notes for episode in episodes),
+        **{f"reward_parts/{name}": statistics.fmean(values) for name, values in sorted(parts.items())},
+        "episodes": len(episodes),
+        "turns/mean": statistics.fmean(len(episode.turns) for episode in episodes),
+        **{f"stop/{reason}": stops[reason] for reason in typing.get_args(StopReason)},
+        "tools/use_rate": statistics.fmean(any(call.status != "malformed" for call in each.calls) for each in episodes),
+        **{f"tools/{status}": statuses[status] for status in typing.get_args(CallStatus)},
+        "tools/truncated": sum(call.truncated for call in calls),
+        "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
+        "tokens/flat": sum(episode.flat_tokens for episode in episodes),
+    }
+
+
+def summarize_evaluation(groups: Groups, pass_reward: float) -> Metrics:
+    by_task = [values for group in groups if (values := rewards(group))]
+    low, high = _interval(by_task)
+    most = max(map(len, by_task))
+    sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
+    passes = {f"pass@{k}": _pass_at(k, by_task, pass_reward) for k in sizes}
+    return summarize(groups) | {"reward/low": low, "reward/high": high, "tasks": len(groups)} | passes
+
+
+def _interval(by_task: Sequence[Sequence[float]]) -> tuple[float | None, float | None]:
+    """95%, for the mean reward. The unit is the task, since the samples of one are not independent."""
+    values, count = [value for each in by_task for value in each], len(by_task)
+    mean = statistics.fmean(values)
+    if set(values) <= {0.0, 1.0}:  # Wilson's, which still says something when all pass or all fail
+        spread = _Z * math.sqrt(count * mean * (1 - mean) + _Z**2 / 4)
+        middle, scale = count * mean + _Z**2 / 2, count + _Z**2
+        return max((middle - spread) / scale, 0.0), min((middle + spread) / scale, 1.0)
+    if count < 2:
+        return None, None
+    spread = _Z * statistics.stdev(map(statistics.fmean, by_task)) / math.sqrt(count)
+    return mean - spread, mean + spread
+
+
+def _pass_at(k: int, by_task: Sequence[Sequence[float]], pass_reward: float) -> float:
+    """The chance that one of k samples passes, over the tasks that have k scored ones."""
+    return statistics.fmean(
+        1 - math.comb(sum(value < pass_reward for value in values), k) / math.comb(len(values), k)
+        for values in by_task
+        if len(values) >= k
+    )

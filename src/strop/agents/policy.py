@@ -34,7 +34,6 @@ class _Turn:
     messages: list[Message]
     """Up to and including the one that the policy sampled."""
     leaf: int
-    ended: bool
 
 
 def derive_seed(*parts: object) -> int:
@@ -77,7 +76,7 @@ class Policy:
         leaf = self._record(leaf, context, _author(messages, number))
         versions = tuple((version, len(list(run))) for version, run in groupby(turn.versions))
         leaf = episode.append(Segment(leaf, "policy", turn.ids, decode(turn.ids), turn.logprobs, versions))
-        self._turns.append(_Turn([*messages, message], leaf, ended))
+        self._turns.append(_Turn([*messages, message], leaf))
         episode.messages, episode.reply = [*messages, message], split.said
         if not self._over:
             episode.stop_reason = "finished" if not cut else "max_context" if limit == room else "max_tokens"
@@ -118,7 +117,7 @@ class Policy:
         for turn in reversed(self._turns):
             known = len(turn.messages)
             if known < len(messages) and messages[:known] == turn.messages:
-                if context := self._chat.extend(messages, known, self._schemas, turn.ended):
+                if context := self._chat.extend(messages, known, self._schemas, self._episode.segments[turn.leaf].ids):
                     return turn.leaf, context
                 break
         context = self._chat.start(messages, self._schemas)

@@ -51,12 +51,13 @@ class Chat:
         return self._context(text, self.codec.encode(text))
 
     def extend(
-        self, messages: Sequence[Message], known: int, tools: Sequence[Schema], turn_ended: bool
+        self, messages: Sequence[Message], known: int, tools: Sequence[Schema], sampled: Sequence[int]
     ) -> Context | None:
-        """What follows the tokens of the first `known` messages, of which the policy sampled the last.
+        """What follows the tokens of the first `known` messages, the last of which the policy wrote as `sampled`.
 
-        `turn_ended` says whether it sampled an end token. None means that the history must be rendered afresh.
+        None means that the history must be rendered afresh.
         """
+        turn_ended = sampled[-1] in self.stop_ids
         turn, new = messages[known - 1], messages[known:]
         if self._reasoning == "strip" and "reasoning_content" in turn:
             return None
@@ -65,7 +66,9 @@ class Chat:
             if turn_ended or any(message["role"] != "tool" for message in new):
                 return None
             text = "".join(inline.result(self._for_template(message)) for message in checked(new))
-            return Context(self.codec.encode(end + text)[1:], 0, False)
+            # The token that closed the call may have run on into the result's own tag, as `><` does.
+            text = text.removeprefix(self.codec.decode(sampled[-1:]).partition(">")[2])
+            return Context(self.codec.encode(end + text)[1:], 0, False)  # after a token, so that no space is added
         if self._reasoning != "keep" and self._rewrites(messages, known, tools):
             return None
         # A stand-in for the turn shows where it ends, whatever the policy wrote.
@@ -130,7 +133,7 @@ class Chat:
         ]
         message = {key: value for key, value in message.items() if key != "tool_calls"}
         message |= {"content": message["content"] + broken} | ({"tool_calls": calls} if calls else {})
-        message = self.codec.escape(message, untrusted=message["role"] == "tool")
+        message = dict(self.codec.escape(message, untrusted=message["role"] == "tool"))
         thought = message.pop("reasoning_content", None)
         if thought is None or self._reasoning == "strip":
             return message

@@ -128,6 +128,7 @@ def _task(row: dict[str, Any], origin: str, settings: DataSettings) -> Task:
         tools = tools.replace(",", " ").split() or None
     if tools is not None and not (isinstance(tools, list) and all(isinstance(name, str) for name in tools)):
         raise InputError(
-            f"the field {settings.tools_field!r} must list tool names. If it is something else, set `data.tools_field: null`."
+            f"the field {settings.tools_field!r} must list tool names. "
+            "If it is something else, set `data.tools_field: null`."
         )
     return Task(row, origin, [*system, *settings.examples, *messages], tools)

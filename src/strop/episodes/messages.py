@@ -26,7 +26,7 @@ def _message(message: Any) -> Message:
         content = "".join(str(part.get("text", "")) for part in content)
     if not isinstance(content, str) or not isinstance(calls, list):
         raise InputError(f"a message's content must be text, and its calls a list: {shorten(repr(message))}")
-    return message | {"content": content} | ({"tool_calls": list(map(_call, calls))} if calls else {})
+    return {**message, "content": content} | ({"tool_calls": list(map(_call, calls))} if calls else {})
 
 
 def _call(call: Any) -> dict[str, Any]:

@@ -21,7 +21,7 @@ class LearnerSettings(Settings):
 
     use: Literal["native"] = "native"
     micro_batch_tokens: PositiveInt | None = None
-    """The most tree tokens in one pass; a longer sequence gets a pass to itself. By default 1,024 on a CPU, else 8,192."""
+    """The most tree tokens in one pass. A longer sequence gets a pass to itself."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
     """`auto` uses it in passes whose activations would take over a quarter of the device's memory."""
 

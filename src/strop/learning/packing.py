@@ -35,8 +35,8 @@ class _Turn:
 
 def pack(episodes: Sequence[Episode], max_tokens: int) -> list[MicroBatch]:
     turns = sorted(_turns(episodes), key=lambda turn: turn.inputs.tobytes())
-    shared = [0] + [_common_length(before.inputs, after.inputs) for before, after in pairwise(turns)]
-    added = np.cumsum([len(turn.inputs) - common for turn, common in zip(turns, shared, strict=True)]) if turns else []
+    shared = [_common_length(*pair) for pair in pairwise([np.arange(0), *(turn.inputs for turn in turns)])]
+    added = np.cumsum([len(turn.inputs) - common for turn, common in zip(turns, shared, strict=True)])
 
     def size(start: int, end: int) -> int:
         return len(turns[start].inputs) + int(added[end - 1] - added[start])

@@ -65,9 +65,10 @@ def load_network(path: str, dtype: torch.dtype) -> Any:
             parameter.data = parameter.data.to(dtype)
         return network
     with _reading(path):
-        network, found = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             path, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
+    network, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise InputError(f"model: {path} lacks {len(missing)} of its weights, such as {missing[0]}")
     return network

@@ -1,21 +1,35 @@
-"""A faster product for the few rows of a decode step on a CPU."""
+"""Faster products for sampling on a CPU.
+
+BLAS rearranges the weights in every product, which for the few rows of a decode step costs as much as the arithmetic.
+So the sampler keeps a copy that is rearranged once. It exists only while gradients, which are as large, do not.
+"""
 
 import torch
 from torch import Tensor, nn
 
-# With the weights as the left operand, BLAS streams them once instead of repacking them: up to twice as fast here.
-_FEW_ROWS = range(2, 65)
+_TYPICAL_ROWS = 32
 
 
 class _Linear(nn.Linear):
+    packed: Tensor | None = None
+
     def forward(self, input: Tensor) -> Tensor:
-        if torch.is_grad_enabled() or input.numel() // self.in_features not in _FEW_ROWS:
+        if not torch.is_inference_mode_enabled():
             return super().forward(input)
-        output = (self.weight @ input.reshape(-1, self.in_features).T).T.contiguous()
-        return (output if self.bias is None else output.add_(self.bias)).view(*input.shape[:-1], -1)
+        if self.packed is None:
+            self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), _TYPICAL_ROWS)
+        output: Tensor = torch.ops.mkldnn._linear_pointwise(input, self.packed, self.bias, "none", [], "")
+        return output
 
 
-def speed_up_decoding(network: nn.Module) -> None:
+def pack_for_inference(network: nn.Module) -> None:
+    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        for layer in network.modules():
+            if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
+                layer.__class__ = _Linear
+
+
+def drop_packed(network: nn.Module) -> None:
     for layer in network.modules():
-        if type(layer) is nn.Linear and layer.weight.device.type == "cpu":
-            layer.__class__ = _Linear
+        if isinstance(layer, _Linear):
+            layer.packed = None

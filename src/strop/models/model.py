@@ -17,7 +17,7 @@ from strop.errors import InputError
 from strop.models import attention, files
 from strop.models.attention import Branch, Indices, Tree
 from strop.models.hardware import Footprint, choose_dtype
-from strop.models.linear import speed_up_decoding
+from strop.models.linear import drop_packed, pack_for_inference
 from strop.models.settings import LoraSettings, ModelSettings
 
 T = TypeVar("T")
@@ -51,13 +51,14 @@ class Model:
             parameter.data = value if settings.lora else value.to(self.dtype)
         self.network.to(device)
         self.footprint = Footprint.of(self.network.config, self.dtype)
-        self.network.gradient_checkpointing_enable({"use_reentrant": False})
+        renamed = hasattr(self.network, "activation_checkpointing_enable")  # within transformers 5
+        getattr(self.network, "activation_checkpointing_enable" if renamed else "gradient_checkpointing_enable")()
         self.network.disable_input_require_grads()
         self._layers = [each for each in self.network.modules() if isinstance(each, GradientCheckpointingLayer)]
         self._scope: Callable[[], Any] = contextlib.nullcontext
         self._thread = ThreadPoolExecutor(1, "strop-model")
         self._switch_attention()
-        speed_up_decoding(self.network)
+        pack_for_inference(self.network)
 
     async def run(self, work: Callable[..., T], *args: Any) -> T:
         """All work on the weights goes through one thread: it never overlaps, and never holds up the event loop."""
@@ -67,7 +68,7 @@ class Model:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
 
     def hidden(self, ids: Sequence[int] | Indices, tree: Tree, recompute: bool = False) -> Tensor:
-        """The last layer's state for each row. With `recompute`, layers keep only their inputs for the backward pass."""
+        """The last layer's state for each row. With `recompute`, layers keep only their inputs for backward."""
         for layer in self._layers:
             layer.training = recompute  # this flag alone: what is inside the layer stays in evaluation mode
         inputs = {"input_ids": self.tensor(ids)[None], "position_ids": self.tensor(tree.depths)[None]}
@@ -84,6 +85,10 @@ class Model:
         if logits.shape[-1] > self.vocabulary:
             logits = logits[:, : self.vocabulary]
         return (logits / temperature if isinstance(temperature, Tensor) or temperature != 1 else logits).log_softmax(-1)
+
+    def forget_copies(self) -> None:
+        """Frees what was derived from the weights for sampling. It must be called once they have changed."""
+        drop_packed(self.network)
 
     def without_adapter(self) -> "Model":
         """The frozen model under the LoRA adapter, on the same tensors."""

@@ -2,15 +2,15 @@
 
 from typing import ClassVar, Literal
 
-from pydantic import Field, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveInt
 
 from strop.settings import PathOrHubId, Settings
 
 
 class LoraSettings(Settings):
     rank: PositiveInt = 16
-    alpha: PositiveFloat = 32.0
-    targets: list[str] | None = Field(None, min_length=1)
+    alpha: PositiveInt = 32
+    targets: list[str] | None = Field(default=None, min_length=1)
     """Names of linear layers, such as `q_proj`. By default all of them but the output head."""
 
 

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from operator import add, mul, sub
 
 _KINDS: list[tuple[str, Callable[[int, int], int]]] = [
-    ("{name} has {a} {things} and gets {b} more. How many {things} does {name} have now?", add),
     ("A shop sold {a} {things} on Monday and {b} on Tuesday. How many {things} did it sell in total?", add),
     ("{name} has {a} {things} and gives away {b}. How many {things} are left?", sub),
     ("A shop had {a} {things} and sold {b} of them. How many {things} remain?", sub),
+    ("{name} wants {a} {things} and has {b} so far. How many more {things} does {name} need?", sub),
     ("There are {a} boxes with {b} {things} in each. How many {things} are there?", mul),
     ("A factory makes {a} {things} a day. How many {things} does it make in {b} days?", mul),
 ]

@@ -5,6 +5,7 @@ Choosing a bucket and then a token in it takes a few hundred random numbers a ro
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,7 +26,7 @@ def choose(logprobs: Tensor, params: Sequence[Params], positions: Sequence[int])
         weights = torch.nn.functional.pad(weights, (0, spare))
     buckets = weights.unflatten(1, (-1, _BUCKET))
     waits = _exponential([each.seed for each in params], positions, _BUCKET + buckets.shape[1]).to(weights.device)
-    bucket = (buckets.sum(2) / waits[:, _BUCKET:]).argmax(1)
+    bucket: Tensor = (buckets.sum(2) / waits[:, _BUCKET:]).argmax(1)
     inside = buckets[torch.arange(len(buckets), device=bucket.device), bucket]
     return bucket * _BUCKET + (inside / waits[:, :_BUCKET]).argmax(1)
 
@@ -43,7 +44,7 @@ def _exponential(seeds: Sequence[int], positions: Sequence[int], count: int) -> 
     return torch.from_numpy(-np.log(((bits >> np.uint64(12)) + 0.5) / 2.0**52)).float()
 
 
-def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _mix(bits: NDArray[Any]) -> NDArray[np.uint64]:
     """SplitMix64, as a hash."""
     bits = (bits + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)

@@ -42,6 +42,7 @@ class Engine:
         """Forgets all attention state. The jobs compute theirs again."""
         for job in jobs:
             job.release(self.cache)
+        self._model.forget_copies()
         self.cache, self.version = PrefixCache(self.cache.capacity), version
 
     @torch.inference_mode()

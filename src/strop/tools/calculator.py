@@ -37,8 +37,10 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.USub: operator.neg,
     ast.UAdd: operator.pos,
 }
-_FUNCTIONS: dict[str, Callable[..., Any]] = {"abs": abs, "min": min, "max": max, "round": _round} | {
-    name: getattr(math, name) for name in ("sqrt", "floor", "ceil", "log", "log10", "exp", "sin", "cos", "tan")
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "round": _round,
+    **{function.__name__: function for function in (abs, min, max)},
+    **{name: getattr(math, name) for name in ("sqrt", "floor", "ceil", "log", "log10", "exp", "sin", "cos", "tan")},
 }
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 

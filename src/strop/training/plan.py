@@ -37,9 +37,12 @@ def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[T
         f"prompts of up to {setup.longest_prompt:,} tokens",
         "tools": f"{', '.join(tools)} ({setup.chat.format} format)" if tools else "none",
         "reward": ", ".join(reward.name for reward in setup.runner.grader.rewards),
-        "episode": f"up to {rules.max_turns} turn(s) of {rules.params.max_tokens:,} tokens, in a context of {rules.max_context_tokens:,}",
-        "step": f"{settings.tasks_per_step} tasks x {samples} samples = {episodes} episodes, in {updates} update(s) of {per_update}",
-        "run": f"{math.ceil(tasks / settings.tasks_per_step):,} steps, {tasks / len(train.all):.2f} epochs, into {recipe.output}",
+        "episode": f"up to {rules.max_turns} turn(s) of {rules.params.max_tokens:,} tokens, "
+        f"in a context of {rules.max_context_tokens:,}",
+        "step": f"{settings.tasks_per_step} tasks x {samples} samples = {episodes} episodes, "
+        f"in {updates} update(s) of {per_update}",
+        "run": f"{math.ceil(tasks / settings.tasks_per_step):,} steps, {tasks / len(train.all):.2f} epochs, "
+        f"into {recipe.output}",
         "memory": f"up to about {_gb(sum(memory.values()))} of {_gb(available)}: "
         + ", ".join(f"{name} {_gb(size)}" for name, size in memory.items()),
         "disk": f"{_gb(checkpoint)} a checkpoint, {_gb(disk)} at most, of {_gb(free)} free",

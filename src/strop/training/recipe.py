@@ -61,7 +61,7 @@ class EvalSettings(Settings):
     every_steps: PositiveInt | None = None
     samples_per_task: PositiveInt = 1
     temperature: NonNegativeFloat | None = None
-    top_p: float = Field(1.0, gt=0, le=1)
+    top_p: float = Field(default=1.0, gt=0, le=1)
     top_k: NonNegativeInt = 0
     max_tasks: PositiveInt | None = None
     pass_reward: float = 1.0

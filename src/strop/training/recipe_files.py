@@ -31,7 +31,7 @@ class _Loader(yaml.SafeLoader):
 
 # YAML 1.1 reads 1e-6 as text, and a date as something that is no JSON value.
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader.construct_scalar)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
 def load(cls: type[S], source: str | os.PathLike[str], overrides: Sequence[str]) -> S:

@@ -47,7 +47,7 @@ class Rollout:
         causes = Counter(episode.notes["outage"] for episode in episodes if episode.stop_reason == "outage")
         if causes.total() > self.setup.recipe.rollout.max_outage_share * len(episodes):
             raise RunError(
-                f"{causes.total()} of {len(episodes)} episodes ended in an outage, more than `rollout.max_outage_share` "
-                f"allows. The commonest cause: {causes.most_common(1)[0][0]}"
+                f"{causes.total()} of {len(episodes)} episodes ended in an outage, more than "
+                f"`rollout.max_outage_share` allows. The commonest cause: {causes.most_common(1)[0][0]}"
             )
         return groups

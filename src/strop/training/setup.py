@@ -96,7 +96,7 @@ class Setup:
             self.longest_prompt = max(self.longest_prompt, length)
         elif self.recipe.data.overlong == "error":
             raise InputError(
-                f"the prompt is {length:,} tokens as the model sees it, which leaves no room in a context of {limit:,}. "
+                f"the prompt is {length:,} tokens as the model sees it, and the context is only {limit:,}. "
                 "Raise `rollout.max_context_tokens`, or set `data.overlong: drop`."
             )
         return length < limit

@@ -83,8 +83,9 @@ class Updater:
         gap = (logprobs - _sampled_logprobs(batch.episodes)).abs()
         if not gap.mean() <= self.max_gap:
             raise RunError(
-                f"The sampler is not the policy that is being trained: their log-probabilities differ by {gap.mean():.2g} "
-                f"on average, and `train.max_logprob_gap` allows {self.max_gap:g}. This step was not trained on."
+                f"The sampler is not the policy that is being trained: their log-probabilities differ by "
+                f"{gap.mean():.2g} on average, and `train.max_logprob_gap` allows {self.max_gap:g}. "
+                "This step was not trained on."
             )
         return {"logprob_gap/mean": float(gap.mean()), "logprob_gap/max": float(gap.max())}
 

@@ -28,7 +28,7 @@ class CodeSettings(Settings):
     timeout_s: PositiveFloat = 30.0
     max_concurrent: PositiveInt = 32
     max_calls_per_s: PositiveFloat | None = None
-    max_memory_mb: int = Field(4096, ge=32)
+    max_memory_mb: int = Field(default=4096, ge=32)
     in_process: bool = False
 
 

@@ -1,0 +1,41 @@
+import json
+
+import pytest
+from hypothesis import settings
+from support import tiny
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Returns the folder of a tiny random model of an architecture."""
+    root = tmp_path_factory.mktemp("models")
+
+    def folder(architecture="llama"):
+        if not (root / architecture).exists():
+            tiny.save(architecture, root / architecture)
+        return str(root / architecture)
+
+    return folder
+
+
+@pytest.fixture
+def recipe(model_folder, tmp_path):
+    """A recipe that trains a tiny model in about a second."""
+    for name, numbers in (("train", range(12)), ("test", range(20, 24))):
+        rows = [{"prompt": f"Say {number}", "answer": str(number)} for number in numbers]
+        (tmp_path / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "reward.py").write_text(
+        "async def digits(episode):\n    return sum(map(str.isdigit, episode.reply)) / (len(episode.reply) + 1)\n"
+    )
+    return {
+        "model": model_folder(),
+        "data": {"train": str(tmp_path / "train.jsonl"), "eval": str(tmp_path / "test.jsonl")},
+        "reward": f"{tmp_path / 'reward.py'}:digits",
+        "rollout": {"samples_per_task": 4, "max_tokens_per_turn": 8},
+        "train": {"steps": 3, "tasks_per_step": 3, "learning_rate": 1e-2, "checkpoint_every_steps": 1},
+        "device": "cpu",
+        "output": str(tmp_path / "run"),
+    }

@@ -1,0 +1,94 @@
+"""Episodes with a real tokenizer, templates, tools and rewards, and a simulated sampler that follows a script."""
+
+import asyncio
+import contextlib
+import functools
+
+from tokenizers import AddedToken
+from transformers import AutoTokenizer
+
+from strop.agents.policy import Rules
+from strop.agents.runner import Runner, find_agent
+from strop.agents.settings import AgentSettings
+from strop.chat.chat import Chat
+from strop.chat.settings import ChatSettings
+from strop.data.tasks import Task
+from strop.rewards.grader import Grader, RewardSettings
+from strop.sampling.sampler import Generation, Params
+from strop.tools.toolbox import Toolbox, ToolSettings
+from support import tiny
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_LLAMA = ["<|begin_of_text|>", "<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>", "<|python_tag|>"]
+_QWEN = ["<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<think>", "</think>"]
+
+
+@functools.cache
+def _tokenizer():
+    """SmolLM2's, with the control tokens of Llama 3 and Qwen3 added as their own tokenizers have them."""
+    tokenizer = AutoTokenizer.from_pretrained(SMOL)
+    tokenizer.add_tokens([AddedToken(text, special=True, normalized=False) for text in _LLAMA], special_tokens=True)
+    tokenizer.add_tokens([AddedToken(text, special=False, normalized=False) for text in _QWEN])
+    return tokenizer
+
+
+@functools.cache
+def chat_for(template, tool_format="auto", reasoning="template", **template_args):
+    _tokenizer().chat_template = tiny.template(template)
+    return Chat(_tokenizer(), ChatSettings(reasoning=reasoning, template_args=template_args), tool_format)
+
+
+def official(template, messages, tools=None, ask=True, **template_args):
+    """The ids that transformers itself gives for a conversation."""
+    options = {"chat_template": tiny.template(template), "add_generation_prompt": ask, "return_dict": False}
+    return _tokenizer().apply_chat_template(messages, tools, **options, **template_args)
+
+
+class ScriptedSampler:
+    """Each reply is text, or a list of ids. Text gets the end of the turn, unless it has a stop string."""
+
+    def __init__(self, chat, replies):
+        self.chat, self.replies, self.prompts = chat, list(replies), []
+
+    async def generate(self, ids, params):
+        self.prompts.append(list(ids))
+        reply, codec = self.replies.pop(0), self.chat.codec
+        stops = any(stop in (reply if isinstance(reply, str) else codec.decode(reply)) for stop in params.stop_strings)
+        if isinstance(reply, str):
+            reply = codec.encode(reply if stops else reply + self.chat.template.end_of_turn)
+        ended_by = "length" if len(reply) > params.max_tokens else "stop_string" if stops else "stop_id"
+        reply = tuple(reply[: params.max_tokens])
+        return Generation(reply, tuple(-(n + 1) / 8 for n in range(len(reply))), (0,) * len(reply), ended_by)
+
+    def session(self):
+        return contextlib.nullcontext()
+
+
+async def no_reward(episode):
+    return 0.0
+
+
+def runner_for(chat, tools=(), reward=no_reward, agent="tool_loop"):
+    toolbox = Toolbox([ToolSettings.model_validate(tool) for tool in tools])
+    grader = Grader([RewardSettings.model_validate(reward)], "answer")
+    return Runner(find_agent(AgentSettings(use=agent)), chat, toolbox, grader)
+
+
+def play(chat, replies, *, prompt="Go.", row=None, names=None, turns=4, per_turn=500, context=4000, **parts):
+    """Returns the episode, and the context that each turn was sampled in."""
+    runner, sampler = runner_for(chat, **parts), ScriptedSampler(chat, replies)
+    task = Task(row or {}, "test row 1", [{"role": "user", "content": prompt}], names)
+
+    async def main():
+        async with runner.workers():
+            return await runner.group(sampler, task, 1, Rules(Params(per_turn), turns, context))
+
+    return asyncio.run(main())[0], sampler.prompts
+
+
+def hermes(name, arguments="{}"):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+def results(episode):
+    return [message["content"] for message in episode.messages if message["role"] == "tool"]

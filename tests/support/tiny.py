@@ -1,0 +1,70 @@
+"""Tiny random models of real architectures, with a tokenizer trained on the spot."""
+
+import functools
+import importlib.util
+from pathlib import Path
+
+import pytest
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from strop.models.model import Model
+from strop.models.settings import ModelSettings
+
+VOCABULARY, HEAD_ROWS = 280, 296
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+_WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+ARCHITECTURES = {
+    "llama": ("llama", {"tie_word_embeddings": True, "attention_dropout": 0.5}),
+    "qwen2": ("qwen2", {}),
+    "qwen3": ("qwen3", {"head_dim": 16}),
+    "qwen3_window": ("qwen3", {"head_dim": 16, **_WINDOW}),
+    "gemma2": ("gemma2", {"head_dim": 8}),
+    "granite": ("granite", {"logits_scaling": 4.0}),
+}
+
+
+def template(name):
+    """A real chat template, as the trl package ships it."""
+    return (Path(importlib.util.find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+
+
+@functools.cache
+def tokenizer():
+    core = Tokenizer(models.BPE())
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY, special_tokens=special, initial_alphabet=alphabet)
+    core.train_from_iterator(["system user assistant Say You are a helpful assistant"], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=template("qwen3"))
+
+
+def save(architecture, folder):
+    model_type, own = ARCHITECTURES[architecture]
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "max_position_embeddings": 2048}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 2}
+    config = AutoConfig.for_model(model_type, vocab_size=HEAD_ROWS, initializer_range=0.2, **sizes, **heads, **own)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer().save_pretrained(folder)
+
+
+def load(folder, device="cpu", dtype="float32", lora=None):
+    model = Model(ModelSettings(path=folder, dtype=dtype, lora=lora), torch.device(device), VOCABULARY, learns=True)
+    torch.manual_seed(1)
+    for name, parameter in model.network.named_parameters():
+        if "lora_B" in name:  # a new adapter changes nothing, which would hide its absence
+            parameter.data.normal_(std=0.1)
+    model.forget_copies()
+    return model
+
+
+def stock_logprobs(network, ids, temperature=None):
+    """Of every token but the first, through an ordinary forward pass. Without a temperature, they are raw."""
+    ids = torch.tensor(ids, device=network.device)
+    logits = network(ids[None]).logits[0, :-1]
+    logits = logits if temperature is None else logits[:, :VOCABULARY] / temperature
+    return logits.log_softmax(-1).gather(1, ids[1:, None])[:, 0]

@@ -1,0 +1,140 @@
+import asyncio
+import functools
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import tiny, trees
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers import AutoModelForCausalLM
+
+from strop.errors import InputError
+from strop.learning import native
+from strop.learning.learner import Batch, LearnerSettings
+from strop.learning.native import NativeLearner
+from strop.learning.optimizer import Adam, Optimizer
+from strop.learning.packing import pack
+
+cached_model = functools.cache(tiny.load)
+
+
+@functools.cache
+def stock_model(folder, device):
+    return AutoModelForCausalLM.from_pretrained(folder, attn_implementation="eager").to(device)
+
+
+def mixed_loss(tokens):
+    return {"loss": tokens["weight"] * tokens["logprob"] + 0.1 * tokens["raw_logprob"] ** 2}
+
+
+def gradients(network):
+    found = {name: each.grad.clone() for name, each in network.named_parameters() if each.requires_grad}
+    network.zero_grad()
+    return found
+
+
+@given(trees.batches, st.integers(1, 80))
+def test_packing_gives_every_sampled_token_its_own_context_exactly_once(batch, budget):
+    rows = trees.flat_rows(batch)
+    expected = [(ids[:end], ids[end]) for ids, sampled in rows for end in range(len(ids) - sampled, len(ids))]
+    found = {}
+    for micro in pack(batch, budget):
+        paths = [each.path[: len(each.path) - back] for each in micro.branches for back in reversed(range(each.rows))]
+        contexts = [micro.ids[path].tolist() for path in paths]
+        assert len(set(map(tuple, contexts))) == len(micro.ids), "a token is computed twice in one pass"
+        assert len(micro.ids) <= max(budget, *map(len, contexts))
+        for row, target, place in zip(micro.rows, micro.targets, micro.places, strict=True):
+            assert place not in found
+            found[place] = contexts[row], target
+    assert [found[place] for place in range(len(found))] == expected
+
+
+def test_packing_cuts_between_groups_rather_than_through_one():
+    batch = [trees.simple([task] * 20, [10 + sample] * 6) for task in range(3) for sample in range(4)]
+    assert [len(micro.ids) for micro in pack(batch, 70)] == [40, 40, 40]
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3_window"])
+@settings(max_examples=15)
+@given(batch=trees.batches, budget=st.integers(1, 100), recompute=st.booleans(), temperature=st.sampled_from([1, 0.6]))
+def test_the_trees_gradient_is_that_of_a_flat_batch(
+    model_folder, architecture, device, batch, budget, recompute, temperature
+):
+    model, stock = cached_model(model_folder(architecture), device), stock_model(model_folder(architecture), device)
+    rows = trees.flat_rows(batch)
+    weights = torch.randn(sum(sampled for _, sampled in rows), generator=torch.Generator().manual_seed(0))
+    layout = LearnerSettings(micro_batch_tokens=budget, activation_checkpointing=recompute)
+    learner = NativeLearner(model, layout, Adam(), temperature)
+    output = asyncio.run(learner.forward_backward(Batch(batch, {"weight": weights}, len(weights)), mixed_loss))
+
+    width = max(len(ids) for ids, _ in rows)
+    padded = torch.tensor([ids + [0] * (width - len(ids)) for ids, _ in rows], device=device)
+    trained = torch.tensor([[len(ids) - sampled <= n < len(ids) for n in range(1, width)] for ids, sampled in rows])
+    logits, targets = stock(padded, attention_mask=padded > 0).logits[:, :-1][trained], padded[:, 1:][trained][:, None]
+    logprob = (logits[:, : tiny.VOCABULARY] / temperature).log_softmax(-1).gather(1, targets)[:, 0]
+    raw = logits.log_softmax(-1).gather(1, targets)[:, 0]
+    loss = mixed_loss({"weight": weights.to(device), "logprob": logprob, "raw_logprob": raw})["loss"].mean()
+    loss.backward()
+
+    ours, theirs = gradients(model.network), gradients(stock)
+    torch.testing.assert_close(output.logprobs, logprob.detach().cpu(), atol=1e-4, rtol=0)
+    assert output.means["loss"] == pytest.approx(loss.item(), abs=1e-4)
+    torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=1e-3)
+
+
+def test_sequences_longer_than_an_attention_block_match_too(model_folder):
+    ids = torch.randint(3, 200, (1500,), generator=torch.Generator().manual_seed(0)).tolist()
+    batch = [trees.simple(ids[:700], ids[700:1300]), trees.simple(ids[:700], ids[1300:])]
+    for folder in (model_folder("llama"), model_folder("qwen3_window")):
+        learner = NativeLearner(cached_model(folder), LearnerSettings(micro_batch_tokens=2000), Adam(), 1.0)
+        flat = [tiny.stock_logprobs(stock_model(folder, "cpu"), each.ids(1), 1.0)[699:] for each in batch]
+        output = asyncio.run(learner.forward(Batch(batch)))
+        torch.testing.assert_close(output.logprobs, torch.cat(flat).detach(), atol=1e-3, rtol=0)
+        assert output.computed_tokens == 700 + 599 + 199
+
+
+def test_logits_exist_only_for_one_chunk_of_trained_tokens(model_folder, monkeypatch):
+    monkeypatch.setitem(native._CHUNK_LOGITS, "cpu", 10 * tiny.VOCABULARY)
+    rows_of_logits = []
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            output = function(*args, **kwargs or {})
+            is_wide = isinstance(output, torch.Tensor) and output.shape[-1:] in ((tiny.HEAD_ROWS,), (tiny.VOCABULARY,))
+            if is_wide and output.shape[0] != 32:  # that is the head's own matrix
+                rows_of_logits.append(output.numel() // output.shape[-1])
+            return output
+
+    learner = NativeLearner(tiny.load(model_folder()), LearnerSettings(), Adam(), 1.0)
+    with Watch():
+        learner._run(Batch([trees.simple(range(3, 103), range(3, 63))], {"weight": torch.ones(60)}), mixed_loss)
+    assert max(rows_of_logits) == 10
+
+
+def test_bf16_weights_have_fp32_masters_that_small_updates_move():
+    parameter, master = torch.nn.Parameter(torch.ones(4, dtype=torch.bfloat16)), torch.ones(4)
+    optimizer = Optimizer({"weight": parameter}, {parameter: master}, Adam())
+    for _ in range(1000):
+        parameter.sum().backward()
+        optimizer.step(1e-6)
+    torch.testing.assert_close(1 - master, torch.full((4,), 1e-3), atol=5e-5, rtol=0)
+
+
+def test_a_gradient_that_is_not_finite_reaches_neither_weights_nor_optimizer():
+    parameter = torch.nn.Parameter(torch.ones(2))
+    optimizer = Optimizer({"weight": parameter}, {parameter: parameter.data}, Adam())
+    (parameter * torch.tensor([1, math.nan])).sum().backward()
+    assert math.isnan(optimizer.step(0.1))
+    assert parameter.tolist() == [1, 1]
+    parameter.sum().backward()
+    assert optimizer.step(0.1) == pytest.approx(math.sqrt(2))
+    assert parameter.tolist() == pytest.approx([0.9, 0.9])
+
+
+@pytest.mark.parametrize(("architecture", "cause"), [("gemma2", "capped attention"), ("granite", "logits differ")])
+def test_a_model_that_would_be_computed_wrongly_is_refused(model_folder, architecture, cause):
+    with pytest.raises(InputError, match=cause):
+        tiny.load(model_folder(architecture))

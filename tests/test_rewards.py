@@ -1,0 +1,127 @@
+import asyncio
+import signal
+
+import pytest
+from support.scripted import chat_for, hermes, play
+
+from strop import Episode, Outage
+from strop.errors import RewardError
+from strop.rewards.exact_match import exact_match
+from strop.rewards.grader import Grader, RewardSettings
+from strop.rewards.math import math
+
+
+def grade(rewards, replies, answer="18"):
+    episodes = [Episode({"answer": answer}, reply=reply, origin="train.jsonl line 3") for reply in replies]
+
+    async def main():
+        grader = Grader([RewardSettings.model_validate(each) for each in rewards], "answer")
+        try:
+            await asyncio.gather(*map(grader.grade_episode, episodes))
+            await grader.grade_group(episodes)
+        finally:
+            for reward in grader.rewards:
+                reward.pool.close()
+
+    asyncio.run(main())
+    return episodes
+
+
+@pytest.mark.parametrize(
+    ("reply", "gold"),
+    [
+        ("So she makes $1,080.00.", "She sells 9 * 120 = <<9*120=1080>>1080\n#### 1,080"),
+        ("#### 18\n" + "More talk about 7 things. " * 100, 18),
+        ("\\boxed{\\frac{1}{2}} for 3 reasons", "0.5"),
+        ("\\boxed{2\\sqrt{2}}", "\\sqrt{8}"),
+        ("\\boxed{x^2 - 1}", "(x-1)(x+1)"),
+        ("\\boxed{\\{2, 1\\}}", "\\{1,2\\}"),
+        ("<answer>18 dollars</answer>", "18"),
+        ("It is -3", ["3", "-3"]),
+    ],
+)
+def test_math_accepts_the_same_answer_in_other_words(reply, gold):
+    assert math(reply, gold)["score"] == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "gold"),
+    [
+        ("\\boxed{0.333333}", "\\frac{1}{3}"),
+        ("\\boxed{3.1415926536}", "\\pi"),
+        ("\\boxed{\\frac{1}{2^{99}}}", "\\frac{1}{2^{98}}"),
+        ("\\boxed{0.0000001}", "0.0000002"),
+        ("12345678901234567891", "12345678901234567890"),
+        ("\\boxed{9\\%}", "9"),
+        ("\\boxed{(2, 1)}", "(1, 2)"),
+        ("\\boxed{[0, 1)}", "[0, 1]"),
+        ("#### 18 or 19", "18"),
+        ("#### 18 million", "18"),
+        ("\\boxed{18} no, \\boxed{19}", "18"),
+        ("It is -18", "18"),
+        ("", "0"),
+    ],
+)
+def test_math_never_passes_a_different_answer(reply, gold):
+    assert math(reply, gold)["score"] == 0
+
+
+def test_exact_match():
+    assert exact_match("I think <answer> OSLO. </answer>", "Oslo") == {"score": 1, "answer": "OSLO."}
+    assert [exact_match(reply, ["1.5", "x"])["score"] for reply in ("x", "15", "-1.5", "x y")] == [1, 0, 0, 0]
+
+
+def test_only_what_the_policy_wrote_is_graded():
+    async def search() -> str:
+        return "<answer>Oslo</answer>"
+
+    setting = {"row": {"answer": "Oslo"}, "tools": [search], "reward": "exact_match"}
+    quoted, _ = play(chat_for("qwen3"), [hermes("search"), "<think><answer>Oslo</answer></think>Hm."], prompt="<answer>Oslo</answer>", **setting)
+    own, _ = play(chat_for("qwen3"), ["<answer>Oslo</answer>"], **setting)
+    assert (quoted.reward, own.reward, own.notes) == (0, 1, {"answer": "Oslo"})
+
+
+def test_a_stuck_grader_is_killed_and_counted_and_the_rest_are_scored():
+    stuck, *easy = grade([{"use": "math", "timeout_s": 3, "max_concurrent": 2}], ["\\boxed{9^{9^{9^9}}}"] + ["18"] * 20)
+    assert (stuck.reward, "timeout" in stuck.notes) == (0, True)
+    assert [episode.reward for episode in easy] == [1] * 20
+
+
+def test_rewards_are_weighted_and_their_parts_named():
+    def length(episode):
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)  # only a main thread may
+        return {"score": len(episode.reply), "words": 1, "why": "because"}
+
+    async def shortest(episodes):
+        return [len(each.reply) == min(len(other.reply) for other in episodes) for each in episodes]
+
+    first, second = grade(["math", {"use": length, "weight": -0.1}, {"use": shortest, "per": "group", "weight": 2}], ["18", "1234"])
+    assert (first.reward, second.reward) == pytest.approx((2.8, -0.4))
+    assert first.reward_parts == {"math": 1, "length": 2, "length/words": 1, "shortest": 1}
+    assert first.notes == {"math/answer": "18", "length/why": "because"}
+
+
+@pytest.mark.parametrize(
+    ("reward", "message"),
+    [
+        (lambda episode: episode.task["gold"], "KeyError: 'gold'"),
+        (lambda episode: float("nan"), "not a finite number"),
+        (lambda episode: None, "not a finite number"),
+        (lambda episode: {"reward": 1}, 'without "score"'),
+        (lambda episode: __import__("os")._exit(0), "process ended"),
+        ({"use": lambda episodes: [1.0, 1.0], "per": "group"}, "2 scores for 1 episodes"),
+    ],
+)
+def test_a_bug_in_a_reward_is_never_a_zero(reward, message):
+    with pytest.raises(RewardError, match=f"(?s)train.jsonl line 3.*{message}.*Row: "):
+        grade([reward], ["18"])
+
+
+def test_a_judge_that_is_down_leaves_the_episode_unscored():
+    def judge(episode):
+        if episode.reply == "down":
+            raise Outage("503")
+        return 1
+
+    episodes = grade([judge], ["up", "down"])
+    assert [(each.reward, each.stop_reason) for each in episodes] == [(1, "finished"), (None, "outage")]

@@ -1,0 +1,186 @@
+import asyncio
+import itertools
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import tiny, trees
+from transformers import AutoModelForCausalLM
+
+from strop.errors import InputError, RunError
+from strop.learning.learner import Batch, LearnerSettings
+from strop.learning.native import NativeLearner
+from strop.learning.optimizer import Adam
+from strop.sampling.cache import PrefixCache
+from strop.sampling.choice import choose
+from strop.sampling.embedded import EmbeddedSampler
+from strop.sampling.sampler import Params, SamplerSettings
+from strop.sampling.scheduler import Request, schedule
+
+PROMPTS = [[5, 6, 7] * 9 + [10 + task] * task for task in range(3) for _ in range(3)]
+
+
+def sampler_for(model, cache_tokens=None, **settings):
+    size = cache_tokens and (cache_tokens + 0.5) * model.footprint.cache_per_token / 1e9
+    return EmbeddedSampler(model, tiny.tokenizer().decode, SamplerSettings(cache_gb=size, **settings))
+
+
+async def sample_all(sampler, prompts=PROMPTS, **params):
+    return await asyncio.gather(*(sampler.generate(ids, Params(12, n, **params)) for n, ids in enumerate(prompts)))
+
+
+def count_rows(model, monkeypatch):
+    passes, hidden = [], model.hidden
+    monkeypatch.setattr(model, "hidden", lambda ids, tree: passes.append(len(ids)) or hidden(ids, tree))
+    return passes
+
+
+@given(
+    st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=20), st.integers(1, 10), st.integers(0, 12))),
+    st.integers(30, 120),
+    st.integers(1, 40),
+    st.randoms(),
+)
+def test_every_row_reads_the_state_of_its_own_history_whatever_is_evicted(wishes, capacity, budget, rng):
+    """The slots are simulated: each holds the history that was computed into it."""
+    cache, memory, running = PrefixCache(capacity), {}, {}
+    for tick in itertools.count():
+        running |= {Request(list(ids), len(ids) - 1): len(ids) + new for ids, new, at in wishes if at == tick}
+        if not running:
+            if tick > 12:
+                break
+            continue
+        batch = schedule(list(running), cache, budget)
+        assert 0 < len(batch.ids) <= budget and all(0 <= slot < capacity for slot in batch.slots)
+        paths = [each.path[: len(each.path) - back] for each in batch.branches for back in reversed(range(each.rows))]
+        for token, slot, path in zip(batch.ids, batch.slots, paths, strict=True):
+            memory[slot] = (*(memory[path[-2]] if len(path) > 1 else ()), token)
+        for request, [row] in batch.outputs.items():
+            assert [memory[slot] for slot in paths[row]] == [tuple(request.ids[: n + 1]) for n in range(len(request.ids))]
+            request.ids.append(rng.randrange(2))
+            if len(request.ids) == running[request]:
+                request.release(cache)
+                del running[request]
+    assert cache.room == capacity
+
+
+@pytest.mark.parametrize("device", tiny.DEVICES)
+@pytest.mark.parametrize("lora", [None, {"rank": 4}])
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3_window"])
+def test_sampler_and_learner_agree_before_and_after_an_update(model_folder, architecture, lora, device):
+    model = tiny.load(model_folder(architecture), device, lora=lora)
+
+    async def main():
+        sampler = sampler_for(model, max_batch_tokens=16)
+        for version, (temperature, stop_ids) in enumerate(itertools.product([0.3, 1.0, 1.7], [(), range(40)]), 1):
+            learner = NativeLearner(model, LearnerSettings(), Adam(), temperature)
+            turns = await sample_all(sampler, temperature=temperature, stop_ids=frozenset(stop_ids))
+            batch = Batch([trees.simple(ids, turn.ids) for ids, turn in zip(PROMPTS, turns, strict=True)])
+            output = await learner.forward_backward(batch, lambda tokens: {"loss": tokens["logprob"]})
+            sampled = torch.tensor([value for turn in turns for value in turn.logprobs])
+            torch.testing.assert_close(output.logprobs, sampled, atol=1e-3, rtol=0)
+            assert {each for turn in turns for each in turn.versions} == {version - 1}
+            await learner.step(0.01)
+            assert (output.logprobs - (await learner.forward(batch)).logprobs).abs().mean() > 0.05
+            await sampler.update(learner.weights(), version)
+
+    asyncio.run(main())
+
+
+def test_scores_are_those_of_stock_transformers_and_the_reference_has_no_adapter(model_folder):
+    model = tiny.load(model_folder(), lora={"rank": 4})
+    ids = list(range(3, 60))
+    expected = tiny.stock_logprobs(AutoModelForCausalLM.from_pretrained(model_folder()), ids).tolist()
+
+    async def main():
+        reference = sampler_for(model.without_adapter(), max_batch_tokens=20)
+        together = await asyncio.gather(reference.score(ids, 30), reference.score(ids), reference.score(ids[:40], 39))
+        return [*together, await reference.score(ids, 50), await sampler_for(model).score(ids)]
+
+    late, whole, one, cached, adapted = asyncio.run(main())
+    assert late + whole + one + cached == pytest.approx(expected[29:] + expected + expected[38:39] + expected[49:], abs=1e-4)
+    assert adapted != pytest.approx(expected, abs=0.1)
+
+
+def test_a_sample_depends_on_its_seed_and_not_on_the_batch_or_the_cache(model_folder):
+    model = tiny.load(model_folder())
+    roomy = [turn.ids for turn in asyncio.run(sample_all(sampler_for(model)))]
+    tight = [turn.ids for turn in asyncio.run(sample_all(sampler_for(model, cache_tokens=45, max_batch_tokens=7)))]
+    assert roomy == tight
+    assert len(set(roomy)) == len(PROMPTS)
+
+
+def test_a_prompt_is_computed_once_for_a_group_and_kept_across_turns(model_folder, monkeypatch):
+    model = tiny.load(model_folder())
+    passes = count_rows(model, monkeypatch)
+
+    async def main():
+        sampler = sampler_for(model)
+        turns = await sample_all(sampler)
+        assert passes[0] == 27 + 1 + 2
+        await sampler.generate([*PROMPTS[0], *turns[0].ids, 8, 9], Params(1))
+
+    asyncio.run(main())
+    assert passes[-1] == 3
+
+
+def test_a_request_joins_a_running_batch_and_an_update_takes_effect_between_passes(model_folder):
+    model = tiny.load(model_folder())
+
+    async def main():
+        sampler = sampler_for(model)
+        long = asyncio.create_task(sampler.generate(PROMPTS[0], Params(60)))
+        await sampler.generate(PROMPTS[4], Params(3))
+        await sampler.generate(PROMPTS[8], Params(3))
+        await sampler.update(model, 1)
+        return await long
+
+    assert [version for version, _ in itertools.groupby(asyncio.run(main()).versions)] == [0, 1]
+
+
+def test_spare_rows_of_the_head_are_never_sampled(model_folder):
+    model = tiny.load(model_folder("qwen2"))
+    model.network.lm_head.bias = torch.nn.Parameter(torch.zeros(tiny.HEAD_ROWS).index_fill(0, torch.tensor(290), 30))
+    turns = asyncio.run(sample_all(sampler_for(model)))
+    assert max(token for turn in turns for token in turn.ids) < tiny.VOCABULARY
+    assert min(value for turn in turns for value in turn.logprobs) > -20
+
+
+def test_a_stop_string_may_span_tokens_and_end_inside_one(model_folder):
+    model = tiny.load(model_folder())
+
+    async def main():
+        sampler = EmbeddedSampler(model, lambda ids: "".join(f"[{each}]" for each in ids), SamplerSettings())
+        free = await sampler.generate(PROMPTS[0], Params(12))
+        stop = f"{free.ids[4]}][{free.ids[5]}"
+        return free, await sampler.generate(PROMPTS[0], Params(12, stop_strings=("never", "[6][7]", stop)))
+
+    free, stopped = asyncio.run(main())
+    assert (stopped.ids, stopped.ended_by, free.ended_by) == (free.ids[:6], "stop_string", "length")
+
+
+@pytest.mark.parametrize(
+    ("params", "expected"),
+    [
+        ({}, [0.5, 0.3, 0.15, 0.05]),
+        ({"top_k": 2}, [0.625, 0.375, 0, 0]),
+        ({"top_p": 0.9}, [0.5 / 0.95, 0.3 / 0.95, 0.15 / 0.95, 0]),
+        ({"temperature": 0}, [1, 0, 0, 0]),
+    ],
+)
+def test_draws_follow_the_distribution(params, expected):
+    ids, count = [3, 200, 256, 599], 6000
+    logprobs = torch.zeros(600).index_put((torch.tensor(ids),), torch.tensor([0.5, 0.3, 0.15, 0.05])).log()
+    each = [Params(1, seed=n // 60, **params) for n in range(count)]
+    draws = choose(logprobs.repeat(count, 1), each, [n % 60 for n in range(count)])
+    assert (draws.bincount(minlength=600)[ids] / count).tolist() == pytest.approx(expected, abs=0.02)
+
+
+def test_failures_reach_the_caller(model_folder):
+    model = tiny.load(model_folder())
+    with pytest.raises(InputError, match="holds 30 tokens"):
+        asyncio.run(sample_all(sampler_for(model, cache_tokens=30)))
+    model.network.model.norm.weight.data[0] = torch.nan
+    with pytest.raises(RunError, match="not finite"):
+        asyncio.run(sample_all(sampler_for(model)))

@@ -31,7 +31,11 @@ def test_grpo_matches_verl():
 
 def test_the_clipped_loss_its_gradient_and_the_kl_match_verl():
     logprob = masked(VERL["inputs"]["logprob"]).requires_grad_()
-    tokens = {"logprob": logprob, "old_logprob": masked(VERL["inputs"]["old_logprob"]), "advantage": masked(VERL["grpo"])}
+    tokens = {
+        "logprob": logprob,
+        "old_logprob": masked(VERL["inputs"]["old_logprob"]),
+        "advantage": masked(VERL["grpo"]),
+    }
     loss = losses.policy_loss(AlgorithmSettings(clip_high=0.28), tokens)["loss"].mean()
     loss.backward()
     assert loss.item() == pytest.approx(VERL["clipped"]["loss"], abs=1e-5)
@@ -54,7 +58,9 @@ def test_extreme_logprobs_give_finite_gradients():
 
 
 def update(folder, rewards, max_gap=100.0, updates=1):
-    groups = [[trees.simple([5, task], [10 + n] * 3, each) for n, each in enumerate(own)] for task, own in enumerate(rewards)]
+    groups = [
+        [trees.simple([5, task], [10 + n] * 3, each) for n, each in enumerate(own)] for task, own in enumerate(rewards)
+    ]
     learner = NativeLearner(tiny.load(folder), LearnerSettings(), Adam(), 1.0)
     return asyncio.run(Updater(learner, None, AlgorithmSettings(), updates, max_gap).step(groups, 0.01))
 

@@ -1,8 +1,12 @@
 """Token histories, on the real templates that trl ships."""
 
-import pytest
-from support.scripted import chat_for, hermes, official, play, results, runner_for
+from datetime import date
 
+import pytest
+from support.scripted import chat_for, hermes, official, play, results, runner_for, tokenizer_with
+
+from strop.chat.chat import Chat
+from strop.chat.settings import ChatSettings
 from strop.errors import InputError
 
 
@@ -49,11 +53,21 @@ async def asks_again(task, policy):
 def test_joined_turns_equal_the_templates_own_rendering(template, name, call):
     chat = chat_for(template)
     episode, prompts = play(chat, [call, "Many.", "Yes."], tools=[lookup], agent=asks_again)
-    conversation = [USER, called(), RESULT, {"role": "assistant", "content": "Many."}, {"role": "user", "content": "Sure?"}]
+    conversation = [
+        USER,
+        called(),
+        RESULT,
+        {"role": "assistant", "content": "Many."},
+        {"role": "user", "content": "Sure?"},
+    ]
     assert chat.format == name
-    assert prompts == [official(template, conversation[:count], SCHEMAS) for count in (1, 3, 5)]
+    # Unlike Llama's own tokenizer, this one splits a blank line differently once text follows it.
+    view = chat.codec.decode if name == "llama3" else list
+    assert list(map(view, prompts)) == [view(official(template, conversation[:n], SCHEMAS)) for n in (1, 3, 5)]
     assert len(episode.leaves) == 1
-    assert [turn.text for turn in episode.turns] == [text + chat.template.end_of_turn for text in (call, "Many.", "Yes.")]
+    assert [turn.text for turn in episode.turns] == [
+        text + chat.template.end_of_turn for text in (call, "Many.", "Yes.")
+    ]
     assert [each.author for each in episode.segments if each.author != "template"][::2] == ["prompt", "tool", "user"]
 
 
@@ -80,7 +94,10 @@ def test_sampled_ids_are_never_encoded_again():
     [("qwen3", "<think>\n", HERMES), ("qwen3_thinking_2507", "", HERMES), ("qwen3_5_think", "", XML)],
 )
 def test_each_turn_has_the_context_that_it_would_have_at_inference(template, opening, call):
-    replies = [f"{opening}{thought}\n</think>\n\n{said}" for thought, said in (("ALPHA", call), ("BETA", "Many."), ("C", "Yes."))]
+    replies = [
+        f"{opening}{thought}\n</think>\n\n{said}"
+        for thought, said in (("ALPHA", call), ("BETA", "Many."), ("C", "Yes."))
+    ]
     episode, prompts = play(chat_for(template), replies, tools=[lookup], agent=asks_again)
     answer = {"role": "assistant", "content": "Many.", "reasoning_content": "BETA"}
     conversation = [USER, called(reasoning_content="ALPHA"), RESULT, answer, {"role": "user", "content": "Sure?"}]
@@ -103,7 +120,9 @@ def test_earlier_reasoning_can_be_kept_or_stripped(template, setting, seen, bran
 
 def test_template_arguments_reach_the_template():
     _, prompts = play(chat_for("qwen3", enable_thinking=False), [HERMES, "Ok."], tools=[lookup])
-    assert prompts == [official("qwen3", each, SCHEMAS, enable_thinking=False) for each in ([USER], [USER, called(), RESULT])]
+    assert prompts == [
+        official("qwen3", each, SCHEMAS, enable_thinking=False) for each in ([USER], [USER, called(), RESULT])
+    ]
     with pytest.raises(InputError, match="no use of 'enable_thinkin_'"):
         chat_for("qwen3", enable_thinkin_=False)
 
@@ -180,3 +199,8 @@ def test_tool_output_and_users_text_never_become_control_tokens(template, tool_f
 def test_a_format_that_does_not_fit_the_template_fails_at_start_up(template, tool_format, message):
     with pytest.raises(InputError, match=message):
         chat_for(template, tool_format)
+
+
+def test_a_template_that_prints_the_date_keeps_the_runs_own():
+    chat = Chat(tokenizer_with("llama3_2"), ChatSettings(), None, today=date(2001, 2, 3))
+    assert "Today Date: 03 Feb 2001" in chat.codec.decode(chat.start([USER], []).ids)

@@ -45,7 +45,11 @@ def test_train_eval_and_export(strop, recipe):
     assert "step-000001" in said
     assert "That is the recipe's model" in strop("eval", "mine.yaml")[2]
     assert strop("export", "run", "out")[0] == 0 and Path("out/model.safetensors").exists()
-    for arguments in (("export", "run", "out"), ("export", "run", "new", "--step", "9"), ("train", "mine.yaml", "seed=1")):
+    for arguments in (
+        ("export", "run", "out"),
+        ("export", "run", "new", "--step", "9"),
+        ("train", "mine.yaml", "seed=1"),
+    ):
         assert strop(*arguments)[0] == 2
 
 

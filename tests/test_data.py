@@ -35,7 +35,10 @@ def numbered(count, name="n"):
         ("a.json", json.dumps(ROWS, indent=2).encode("utf-8-sig")),
         ("a.json", LINES.encode()),
         ("a.csv", CSV.encode()),
-        ("a.csv", '\ufeffprompt;answer\r\n"Größe, bitte; danke";1\r\n\r\n"Two\nlines, ""quoted""";007\r\n;\r\n'.encode()),
+        (
+            "a.csv",
+            '\ufeffprompt;answer\r\n"Größe, bitte; danke";1\r\n\r\n"Two\nlines, ""quoted""";007\r\n;\r\n'.encode(),
+        ),
         ("a.tsv", 'prompt\tanswer\nGröße, bitte; danke\t1\n"Two\nlines, ""quoted"""\t007'.encode("utf-16")),
     ],
 )
@@ -46,7 +49,11 @@ def test_files_as_people_save_them_read_like_clean_ones(tmp_path, name, content)
 
 def test_parquet_gives_the_same_plain_rows_as_jsonl(tmp_path):
     call = {"function": {"name": "get", "arguments": {"ids": [3, 5]}}}
-    history = [{"role": "user", "content": "a"}, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "b"}]
+    history = [
+        {"role": "user", "content": "a"},
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "content": "b"},
+    ]
     mixed = [{"prompt": history, "info": {"x": 1}}, {"prompt": history[:1], "info": {"y": [1.5]}}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(mixed), tmp_path / "a.parquet")
     (tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, mixed)))

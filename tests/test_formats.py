@@ -8,7 +8,19 @@ from strop.chat import formats, reasoning
 
 TOOLS = {"say": {"text": {"type": "string"}}, "add": {"a": {"type": "integer"}, "b": {"type": "array"}}, "now": {}}
 PIECES = ["<tool_call>", "</tool_call>", "<function=say>", "</function>", "<parameter=text>", "</parameter>", "<say>"]
-PIECES += ["</say>", "<add>", "</add>", '{"name": "say"', ', "arguments": ', ', "parameters": ', "{", "}", "[", '"', "\n"]
+PIECES += [
+    "</say>",
+    "<add>",
+    "</add>",
+    '{"name": "say"',
+    ', "arguments": ',
+    ', "parameters": ',
+    "{",
+    "}",
+    "[",
+    '"',
+    "\n",
+]
 PIECES += ["NaN", "1e999", '"\\ud800"', "<think>", "</think>", "<|python_tag|>"]
 noise = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12).map("".join)
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | noise

@@ -32,7 +32,12 @@ def test_paths_are_relative_to_the_recipe_and_in_overrides_to_the_working_direct
 
 def test_short_and_long_forms_mix_in_overrides(load):
     overrides = ["model.lora.rank=4", "model=other/model", "reward.weight=2", "tools.1.timeout_s=1e-1", "output=2024"]
-    recipe = load(BASE + "tools: [calculator, t.py:f]\n", *overrides, "algorithm.kl_weight=.1", "data.system_prompt=Note: be brief")
+    recipe = load(
+        BASE + "tools: [calculator, t.py:f]\n",
+        *overrides,
+        "algorithm.kl_weight=.1",
+        "data.system_prompt=Note: be brief",
+    )
     assert (recipe.model.path, recipe.model.lora.rank) == ("other/model", 4)
     assert (recipe.reward[0].use, recipe.reward[0].weight) == ("math", 2)
     assert [tool.timeout_s for tool in recipe.tools] == [30, 0.1]
@@ -47,9 +52,17 @@ def test_a_recipe_saved_on_windows_reads_the_same(load):
 @pytest.mark.parametrize(
     ("text", "overrides", "message"),
     [
-        (BASE + "train:\n  steps: 3\n  lerning_rate: 1\n", [], "mine.yaml line 7: train: unknown key 'lerning_rate'. Did you mean 'learning_rate'?"),
+        (
+            BASE + "train:\n  steps: 3\n  lerning_rate: 1\n",
+            [],
+            "mine.yaml line 7: train: unknown key 'lerning_rate'. Did you mean 'learning_rate'?",
+        ),
         (BASE, ["rolout.max_turns=2"], "unknown key 'rolout'. Did you mean 'rollout'?"),
-        (BASE + "tools:\n  - calculator\n  - {use: a.py:b, timeout: 1}\n", [], "line 7: tools.1: unknown key 'timeout'"),
+        (
+            BASE + "tools:\n  - calculator\n  - {use: a.py:b, timeout: 1}\n",
+            [],
+            "line 7: tools.1: unknown key 'timeout'",
+        ),
         (BASE + "reward: other\n", [], "line 5: not valid YAML (the key 'reward' appears twice)"),
         (BASE + "train: [\n", [], "not valid YAML"),
         ("model: a/b\n", [], "data: this key is required"),
@@ -77,5 +90,9 @@ def test_the_docs_describe_every_key():
     def subclasses(cls):
         return [each for child in cls.__subclasses__() for each in (child, *subclasses(child))]
 
-    described = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (Path(__file__).parents[1] / "docs/recipes.md").read_text()))))
+    described = set(
+        re.findall(
+            r"\w+", " ".join(re.findall(r"`[^`\n]+`", (Path(__file__).parents[1] / "docs/recipes.md").read_text()))
+        )
+    )
     assert {key for section in subclasses(Settings) for key in section.model_fields} - described == set()

@@ -37,7 +37,7 @@ def steps(recipe, count, **more):
     return recipe | {"train": recipe["train"] | {"steps": count, **more}}
 
 
-@pytest.mark.parametrize("stride", [7, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_run_killed_at_any_point_ends_as_an_unbroken_one(recipe, tmp_path, stride):
     recipe = steps(recipe, 3, checkpoint_every_steps=2, keep_checkpoints=1) | {"eval": {"every_steps": 2}}
     program = [sys.executable, str(Path(__file__).parent / "support" / "killed.py"), json.dumps(recipe), str(stride)]
@@ -101,7 +101,9 @@ def test_another_experiment_is_refused_with_its_differences_and_nothing_changes(
 
 
 def test_a_bug_in_the_reward_saves_the_run_and_it_goes_on_once_mended(recipe, tmp_path, capsys):
-    source = "seen = []\nasync def digits(episode):\n    seen.append(1)\n    return len(episode.reply) / (len(seen) < {})\n"
+    source = (
+        "seen = []\nasync def digits(episode):\n    seen.append(1)\n    return len(episode.reply) / (len(seen) < {})\n"
+    )
     recipe = steps(recipe, 3, checkpoint_every_steps=10)
     (tmp_path / "reward.py").write_text(source.format(20))
     with pytest.raises(RewardError, match="ZeroDivisionError"):

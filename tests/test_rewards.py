@@ -76,7 +76,12 @@ def test_only_what_the_policy_wrote_is_graded():
         return "<answer>Oslo</answer>"
 
     setting = {"row": {"answer": "Oslo"}, "tools": [search], "reward": "exact_match"}
-    quoted, _ = play(chat_for("qwen3"), [hermes("search"), "<think><answer>Oslo</answer></think>Hm."], prompt="<answer>Oslo</answer>", **setting)
+    quoted, _ = play(
+        chat_for("qwen3"),
+        [hermes("search"), "<think><answer>Oslo</answer></think>Hm."],
+        prompt="<answer>Oslo</answer>",
+        **setting,
+    )
     own, _ = play(chat_for("qwen3"), ["<answer>Oslo</answer>"], **setting)
     assert (quoted.reward, own.reward, own.notes) == (0, 1, {"answer": "Oslo"})
 
@@ -95,7 +100,9 @@ def test_rewards_are_weighted_and_their_parts_named():
     async def shortest(episodes):
         return [len(each.reply) == min(len(other.reply) for other in episodes) for each in episodes]
 
-    first, second = grade(["math", {"use": length, "weight": -0.1}, {"use": shortest, "per": "group", "weight": 2}], ["18", "1234"])
+    first, second = grade(
+        ["math", {"use": length, "weight": -0.1}, {"use": shortest, "per": "group", "weight": 2}], ["18", "1234"]
+    )
     assert (first.reward, second.reward) == pytest.approx((2.8, -0.4))
     assert first.reward_parts == {"math": 1, "length": 2, "length/words": 1, "shortest": 1}
     assert first.notes == {"math/answer": "18", "length/why": "because"}

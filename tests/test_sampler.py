@@ -57,7 +57,9 @@ def test_every_row_reads_the_state_of_its_own_history_whatever_is_evicted(wishes
         for token, slot, path in zip(batch.ids, batch.slots, paths, strict=True):
             memory[slot] = (*(memory[path[-2]] if len(path) > 1 else ()), token)
         for request, [row] in batch.outputs.items():
-            assert [memory[slot] for slot in paths[row]] == [tuple(request.ids[: n + 1]) for n in range(len(request.ids))]
+            assert [memory[slot] for slot in paths[row]] == [
+                tuple(request.ids[: n + 1]) for n in range(len(request.ids))
+            ]
             request.ids.append(rng.randrange(2))
             if len(request.ids) == running[request]:
                 request.release(cache)
@@ -99,7 +101,9 @@ def test_scores_are_those_of_stock_transformers_and_the_reference_has_no_adapter
         return [*together, await reference.score(ids, 50), await sampler_for(model).score(ids)]
 
     late, whole, one, cached, adapted = asyncio.run(main())
-    assert late + whole + one + cached == pytest.approx(expected[29:] + expected + expected[38:39] + expected[49:], abs=1e-4)
+    assert late + whole + one + cached == pytest.approx(
+        expected[29:] + expected + expected[38:39] + expected[49:], abs=1e-4
+    )
     assert adapted != pytest.approx(expected, abs=0.1)
 
 

@@ -71,7 +71,11 @@ def test_a_typed_function_gives_its_full_schema_and_gets_its_own_types():
     parameters = schema["function"]["parameters"]
     assert schema["function"]["description"] == "Plan a route."
     assert parameters["required"] == ["stops", "unit"]
-    assert parameters["properties"]["stops"] == {"type": "array", "items": {"type": "string"}, "description": "Places to visit."}
+    assert parameters["properties"]["stops"] == {
+        "type": "array",
+        "items": {"type": "string"},
+        "description": "Places to visit.",
+    }
     assert parameters["properties"]["mode"] == {"type": "string", "enum": ["car", "foot"], "default": "car"}
     assert run(route, [("route", {"stops": ["a"], "unit": "km"})]) == [[("ok", '[["a"], true, "car", null]')]]
 

@@ -79,9 +79,14 @@ def test_an_earlier_run_is_a_model(recipe, tmp_path):
     first = strop.train(recipe | {"model": {"path": recipe["model"], "lora": {}}})
     second = strop.train(recipe | {"model": {"path": str(first), "lora": {}}, "output": str(tmp_path / "second")})
     end, start = (list(strop.load_episodes(run, split="eval", step=step)) for run, step in ((first, 3), (second, 0)))
-    assert [each.turns[0].logprobs for each in start] == [pytest.approx(each.turns[0].logprobs, abs=1e-3) for each in end]
+    assert [each.turns[0].logprobs for each in start] == [
+        pytest.approx(each.turns[0].logprobs, abs=1e-3) for each in end
+    ]
     export(checkpoints.choose(RunFolder(second), None), tmp_path / "exported")
-    assert strop.evaluate(recipe | {"model": str(tmp_path / "exported")})["reward/mean"] == strop.evaluate(second)["reward/mean"]
+    assert (
+        strop.evaluate(recipe | {"model": str(tmp_path / "exported")})["reward/mean"]
+        == strop.evaluate(second)["reward/mean"]
+    )
 
 
 def test_unused_tools_and_a_flat_reward_raise_warnings(recipe, capsys):

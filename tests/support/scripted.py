@@ -32,10 +32,14 @@ def _tokenizer():
     return tokenizer
 
 
+def tokenizer_with(template):
+    _tokenizer().chat_template = tiny.template(template)
+    return _tokenizer()
+
+
 @functools.cache
 def chat_for(template, tool_format="auto", reasoning="template", **template_args):
-    _tokenizer().chat_template = tiny.template(template)
-    return Chat(_tokenizer(), ChatSettings(reasoning=reasoning, template_args=template_args), tool_format)
+    return Chat(tokenizer_with(template), ChatSettings(reasoning=reasoning, template_args=template_args), tool_format)
 
 
 def official(template, messages, tools=None, ask=True, **template_args):

@@ -12,7 +12,7 @@ from strop.chat.chat import Chat, Context
 from strop.chat.formats import Schema
 from strop.episodes.episode import Author, Episode, Message, Segment, StopReason
 from strop.episodes.messages import checked
-from strop.sampling.sampler import Generation, Params, Sampler
+from strop.sampling.sampler import Generation, Generator, Params
 from strop.tools.toolbox import Request, Tools
 
 
@@ -42,7 +42,7 @@ def derive_seed(*parts: object) -> int:
 
 class Policy:
     def __init__(
-        self, episode: Episode, chat: Chat, sampler: Sampler, tools: Tools, schemas: list[Schema], rules: Rules
+        self, episode: Episode, chat: Chat, sampler: Generator, tools: Tools, schemas: list[Schema], rules: Rules
     ) -> None:
         self.prompt: list[Message] = copy.deepcopy(episode.messages)
         """The task's messages."""

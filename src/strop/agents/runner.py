@@ -15,7 +15,7 @@ from strop.data.tasks import Task
 from strop.episodes.episode import Episode
 from strop.errors import InputError, Outage, RunError
 from strop.rewards.grader import Grader
-from strop.sampling.sampler import Sampler
+from strop.sampling.sampler import Generator
 from strop.tools.toolbox import Toolbox
 from strop.workers.code import UserCode, find, is_async, user_traceback
 from strop.workers.host import is_outage
@@ -49,7 +49,7 @@ class Runner:
             yield
 
     async def group(
-        self, sampler: Sampler, task: Task, samples: int, rules: Rules, done: Callable[[], Any] = bool
+        self, sampler: Generator, task: Task, samples: int, rules: Rules, done: Callable[[], Any] = bool
     ) -> list[Episode]:
         """`samples` episodes of one task, each in a coroutine of its own. `done` is called as each one ends."""
 
@@ -66,7 +66,7 @@ class Runner:
         await self.grader.grade_group(episodes)
         return episodes
 
-    async def _play(self, episode: Episode, task: Task, sampler: Sampler, rules: Rules) -> None:
+    async def _play(self, episode: Episode, task: Task, sampler: Generator, rules: Rules) -> None:
         names = self.toolbox.chosen(task.tools)
         try:
             async with self.toolbox.open(episode, names) as tools:

@@ -1,5 +1,6 @@
 """A model's chat template, and what can be learnt about it by rendering probes."""
 
+import re
 from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
@@ -14,6 +15,7 @@ from strop.episodes.episode import Message
 from strop.errors import InputError
 
 SENTINEL = "STROPSENTINEL7391"
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _USER = {"role": "user", "content": "Hello"}
 
 
@@ -25,7 +27,8 @@ class Template:
             if name not in self.source:
                 raise InputError(f"chat.template_args: the chat template makes no use of {name!r}")
         # A template that prints the date must print the same one for a whole run.
-        self._arguments = {"strftime_now": today.strftime, **settings.template_args}
+        self._dated = _NOW.sub(lambda call: repr(today.strftime(call[2])), self.source)
+        self._arguments = settings.template_args
         answered = self.render([_USER, {"role": "assistant", "content": SENTINEL}, _USER], [], False)
         after = answered.rpartition(SENTINEL)[2].lstrip()
         ends = [token for token in codec.control_ids if after.startswith(token)]
@@ -42,7 +45,7 @@ class Template:
             text: str = self._tokenizer.apply_chat_template(
                 list(messages),
                 tools=list(tools) or None,
-                chat_template=self.source,
+                chat_template=self._dated,
                 add_generation_prompt=ask,
                 tokenize=False,
                 **self._arguments,
@@ -66,8 +69,8 @@ class Template:
         called: list[Message] = [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}]
         result = {"role": "tool", "tool_call_id": call["id"], "name": "probe", "content": "the result"}
         text = self.render([*called, result], tools)
-        written = text[: text.find(self.end_of_turn, text.rfind(SENTINEL))].rpartition(self.opening.strip()[:24])[2]
-        written = written[min((written.find(mark) for mark in ("<tool_call>", "{") if mark in written), default=0) :]
+        turn = text[text.rfind(_USER["content"]) : text.find(self.end_of_turn, text.rfind(SENTINEL))]
+        written = re.sub(r"(?s)^.*?(?=<tool_call>|\{)", "", turn)  # without the header of the assistant's message
         fitting = [
             name
             for name, parse in PARSERS.items()

@@ -65,7 +65,6 @@ class NativeLearner:
         await self._model.run(self._optimizer.load, folder / "optimizer.safetensors")
 
     def _run(self, batch: Batch, loss: Loss | None) -> Output:
-        self._model.forget_copies()
         device = self._model.device
         columns = {name: column.to(device) for name, column in batch.columns.items()}
         logprobs = torch.empty(sum(episode.sampled_tokens for episode in batch.episodes), device=device)

@@ -45,7 +45,7 @@ class Model:
         self.masters: dict[torch.nn.Parameter, Tensor] = {}
         """The fp32 value of each trained parameter. In fp32 it is the parameter's own memory."""
         for parameter in self.network.parameters():
-            value = parameter.data.to(device)
+            value = parameter.data.to(device, copy=True)  # not a view of a file that may change or go
             if parameter.requires_grad_(learns and parameter.requires_grad).requires_grad:
                 self.masters[parameter] = value
             parameter.data = value if settings.lora else value.to(self.dtype)

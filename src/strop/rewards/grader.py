@@ -71,7 +71,15 @@ class Reward:
         self.needs_answer = isinstance(settings.use, str) and settings.use in BUILT_IN
         if self.needs_answer and settings.per == "group":
             raise InputError(f"reward: {self.name} grades one episode at a time; remove `per: group`")
-        self.pool = Pool(self.code, settings, is_async=is_async(self.code.load()), keeps_state=False, main_thread=True)
+        imports = [__name__, *["strop.rewards.symbolic"] * (settings.use == "math")]
+        self.pool = Pool(
+            self.code,
+            settings,
+            is_async=is_async(self.code.load()),
+            keeps_state=False,
+            main_thread=True,
+            imports=imports,
+        )
 
     async def judge(self, episodes: list[Episode]) -> list[Verdict]:
         """Verdicts for one episode, or for a whole group. An outage marks the episodes, and its verdicts are void."""

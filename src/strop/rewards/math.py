@@ -36,7 +36,7 @@ def _equal(gold: str, answer: str) -> bool:
         return expected == given
     if _NOT_A_UNIT.findall(gold) != _NOT_A_UNIT.findall(answer):
         return False
-    from strop.rewards.symbolic import same  # sympy takes a second to import, and most answers are plain numbers
+    from strop.rewards.symbolic import same  # sympy takes a second to import, which only a worker should pay
 
     return same(gold, answer)
 

@@ -57,6 +57,9 @@ class EmbeddedSampler:
         async with self._between_passes:
             self._engine.restart(list(self._running), version)
 
+    async def release(self) -> None:
+        await self.update(self._model, self._engine.version)
+
     @contextlib.contextmanager
     def session(self) -> Iterator[None]:
         self._sessions += 1

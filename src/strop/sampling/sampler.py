@@ -43,9 +43,17 @@ class Generation:
     ended_by: Literal["stop_id", "stop_string", "length"]
 
 
-class Sampler(Protocol):
+class Generator(Protocol):
+    """The part of a sampler that an episode uses."""
+
     async def generate(self, ids: Sequence[int], params: Params) -> Generation: ...
 
+    def session(self) -> AbstractContextManager[None]:
+        """Held by an episode for as long as it may ask for another turn."""
+        ...
+
+
+class Sampler(Generator, Protocol):
     async def score(self, ids: Sequence[int], start: int = 1) -> list[float]:
         """The raw log-probability of each token from `start` on."""
         ...
@@ -54,6 +62,6 @@ class Sampler(Protocol):
         """Samples with what `Learner.weights` returned from now on."""
         ...
 
-    def session(self) -> AbstractContextManager[None]:
-        """Held by an episode for as long as it may ask for another turn."""
+    async def release(self) -> None:
+        """Gives up its caches, so that the learner has their memory."""
         ...

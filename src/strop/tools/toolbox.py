@@ -51,7 +51,14 @@ class Provider:
             for name, function in functions.items()
         }
         all_async = all(map(is_async, functions.values()))
-        self.pool = Pool(self.code, settings, is_async=all_async, keeps_state=self.keeps_state, main_thread=False)
+        self.pool = Pool(
+            self.code,
+            settings,
+            is_async=all_async,
+            keeps_state=self.keeps_state,
+            main_thread=False,
+            imports=[taking_json.__module__, as_result.__module__],
+        )
 
 
 def _methods(cls: type) -> dict[str, Callable[..., Any]]:

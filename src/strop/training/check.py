@@ -4,7 +4,6 @@ import contextlib
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from strop.data.tasks import Task
 from strop.episodes.episode import Episode
@@ -27,12 +26,6 @@ class _Scripted:
 
     async def generate(self, ids: Sequence[int], params: Params) -> Generation:
         return Generation(self.reply, (0.0,) * len(self.reply), (0,) * len(self.reply), "stop_id")
-
-    async def score(self, ids: Sequence[int], start: int = 1) -> list[float]:
-        raise NotImplementedError
-
-    async def update(self, weights: Any, version: int) -> None:
-        raise NotImplementedError
 
     def session(self) -> contextlib.nullcontext[None]:
         return contextlib.nullcontext()

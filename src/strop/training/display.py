@@ -44,8 +44,10 @@ class Display(logging.Handler):
         with contextlib.ExitStack() as stack:
             stack.callback(logger.setLevel, logger.level)
             stack.callback(logger.removeHandler, self)
+            stack.callback(setattr, logger, "propagate", logger.propagate)
             logger.setLevel(logging.INFO)
             logger.addHandler(self)
+            logger.propagate = False
             if self._console.is_terminal:
                 options = {"transient": True, "redirect_stdout": False, "auto_refresh": True}
                 stack.enter_context(Live(console=self._console, get_renderable=self._view, **options))  # type: ignore[arg-type]

@@ -54,6 +54,7 @@ class Loop:
                     return
                 started = time.perf_counter()
                 groups = await self._rollout.for_training(tasks, self.step + 1, self._position)
+                await self._rollout.sampler.release()
                 await to_the_end(self._learn(groups, started))
         except (asyncio.CancelledError, Exception):
             if self._can_save:

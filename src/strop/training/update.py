@@ -68,6 +68,7 @@ class Updater:
         columns = {"advantage": torch.tensor(advantages)}
         if self.reference:
             columns["reference_logprob"] = await _score(self.reference, episodes)
+            await self.reference.release()
         if after_update:
             columns["old_logprob"] = (await self.learner.forward(Batch(episodes))).logprobs
         return Batch(episodes, columns, sum(episode.sampled_tokens for episode, _ in share))

@@ -1,6 +1,7 @@
 """The main program of a worker process. It loads the user's code once, then serves jobs on its main thread."""
 
 import contextlib
+import importlib
 import inspect
 import os
 import pickle
@@ -26,8 +27,10 @@ class _Server:
         signal.signal(signal.SIGUSR1, self._interrupt)
 
     def serve(self) -> None:
-        sys.path[:], max_memory_mb = self._receive()
+        sys.path[:], max_memory_mb, modules = self._receive()
         try:
+            for module in modules:
+                importlib.import_module(module)
             host = Host(self._receive().load())
         except BaseException as error:
             return self._send(Outcome.of_error(error))

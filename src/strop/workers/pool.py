@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import os
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from typing import ClassVar
 
@@ -36,9 +36,16 @@ class Pool:
     """Grows only while calls wait for longer than a worker takes to start, so fast code needs one worker."""
 
     def __init__(
-        self, code: UserCode, settings: CodeSettings, *, is_async: bool, keeps_state: bool, main_thread: bool
+        self,
+        code: UserCode,
+        settings: CodeSettings,
+        *,
+        is_async: bool,
+        keeps_state: bool,
+        main_thread: bool,
+        imports: Sequence[str],
     ) -> None:
-        self._code, self._settings, self._keeps_state = code, settings, keeps_state
+        self._code, self._settings, self._keeps_state, self._imports = code, settings, keeps_state, imports
         self._is_local = is_async or settings.in_process
         self._own_thread = not is_async and not main_thread
         self._calls = asyncio.Semaphore(settings.max_concurrent)
@@ -121,7 +128,7 @@ class Pool:
         started = time.monotonic()
         try:
             self._processes.append(process := Process(self._keeps_state))
-            await process.load(self._code, self._settings.max_memory_mb)
+            await process.load(self._code, self._settings.max_memory_mb, self._imports)
             self._idle.put_nowait(process)
         except Exception as error:
             self._idle.put_nowait(error)

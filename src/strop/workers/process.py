@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +43,14 @@ class Process:
         os.close(lifeline)
         self.alive = True
 
-    async def load(self, code: UserCode, max_memory_mb: int) -> None:
+    async def load(self, code: UserCode, max_memory_mb: int, imports: Sequence[str]) -> None:
+        """`imports` are the modules that jobs will need. Importing them must not use up a call's time."""
         cure = "Set in_process: true to run it in the trainer's own process."
         try:
             packed = cloudpickle.dumps(code)
         except Exception as error:
             raise InputError(f"{code.name} cannot be sent to a worker ({error}). {cure}") from None
-        outcome = await self._exchange([pickle.dumps((sys.path, max_memory_mb)), packed], _START_LIMIT_S)
+        outcome = await self._exchange([pickle.dumps((sys.path, max_memory_mb, imports)), packed], _START_LIMIT_S)
         if outcome.status != "ok":
             detail = outcome.traceback or outcome.cause or outcome.status
             raise InputError(f"{code.name} does not load in a worker. {cure}\n{detail}")

@@ -10,4 +10,4 @@ tools: [calculator]
 tool_format: tags  # SmolLM2's chat template knows nothing of tools
 reward: math
 rollout: {samples_per_task: 8, max_turns: 2, max_tokens_per_turn: 24}
-train: {steps: 16, tasks_per_step: 6, learning_rate: 2e-5}
+train: {steps: 12, tasks_per_step: 6, learning_rate: 3e-5}

@@ -28,7 +28,7 @@ def choose(logprobs: Tensor, params: Sequence[Params], positions: Sequence[int])
     waits = _exponential([each.seed for each in params], positions, _BUCKET + buckets.shape[1]).to(weights.device)
     bucket: Tensor = (buckets.sum(2) / waits[:, _BUCKET:]).argmax(1)
     inside = buckets[torch.arange(len(buckets), device=bucket.device), bucket]
-    return bucket * _BUCKET + (inside / waits[:, :_BUCKET]).argmax(1)
+    return torch.argmax(inside / waits[:, :_BUCKET], 1) + bucket * _BUCKET
 
 
 def _kept(weights: Tensor, top_k: int, top_p: float) -> Tensor:
@@ -44,9 +44,10 @@ def _exponential(seeds: Sequence[int], positions: Sequence[int], count: int) -> 
     return torch.from_numpy(-np.log(((bits >> np.uint64(12)) + 0.5) / 2.0**52)).float()
 
 
-def _mix(bits: NDArray[Any]) -> NDArray[np.uint64]:
+def _mix(bits: NDArray[Any]) -> NDArray[Any]:
     """SplitMix64, as a hash."""
     bits = (bits + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return bits ^ (bits >> np.uint64(31))
+    bits ^= bits >> np.uint64(31)
+    return bits

@@ -74,7 +74,9 @@ def main() -> None:
     options = parser.parse_args()
     results = [measure("strop", "with_strop", options.workload, options.steps)]
     for size in options.trl_micro_batch:
-        results.append(measure(f"TRL, micro-batch {size}", "with_trl", options.workload, options.steps, micro_batch=size))
+        results.append(
+            measure(f"TRL, micro-batch {size}", "with_trl", options.workload, options.steps, micro_batch=size)
+        )
 
     print(WORKLOADS[options.workload], f"on {psutil.cpu_count()} cores")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("strop", "trl", "torch", "transformers")))

@@ -1,8 +1,12 @@
 import json
+import os
 
 import pytest
+import torch
 from hypothesis import settings
-from support import tiny
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -11,6 +15,8 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """Returns the folder of a tiny random model of an architecture."""
+    from support import tiny  # only now, since it imports Triton
+
     root = tmp_path_factory.mktemp("models")
 
     def folder(architecture="llama"):

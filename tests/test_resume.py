@@ -24,7 +24,10 @@ def contents(run):
     last = max((run / "checkpoints").iterdir())
     return (
         [list(strop.load_episodes(run, split=split)) for split in ("train", "eval")],
-        [{name: value for name, value in line.items() if not name.startswith("time/")} for line in lines],
+        [
+            {name: value for name, value in line.items() if not name.startswith(("time/", "utilization/"))}
+            for line in lines
+        ],
         {path.name: path.read_bytes() for path in last.rglob("*.safetensors")},
     )
 

@@ -1,6 +1,7 @@
 import asyncio
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,8 +13,10 @@ from strop.errors import InputError, RunError
 from strop.learning.learner import Batch, LearnerSettings
 from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam
+from strop.models.attention.blocks import Blocks
+from strop.models.attention.layout import Branch
 from strop.sampling.cache import PrefixCache
-from strop.sampling.choice import choose
+from strop.sampling.choice import draw, truncated
 from strop.sampling.embedded import EmbeddedSampler
 from strop.sampling.sampler import Params, SamplerSettings
 from strop.sampling.scheduler import Request, schedule
@@ -170,14 +173,13 @@ def test_a_stop_string_may_span_tokens_and_end_inside_one(model_folder):
         ({}, [0.5, 0.3, 0.15, 0.05]),
         ({"top_k": 2}, [0.625, 0.375, 0, 0]),
         ({"top_p": 0.9}, [0.5 / 0.95, 0.3 / 0.95, 0.15 / 0.95, 0]),
-        ({"temperature": 0}, [1, 0, 0, 0]),
     ],
 )
 def test_draws_follow_the_distribution(params, expected):
     ids, count = [3, 200, 256, 599], 6000
-    logprobs = torch.zeros(600).index_put((torch.tensor(ids),), torch.tensor([0.5, 0.3, 0.15, 0.05])).log()
-    each = [Params(1, seed=n // 60, **params) for n in range(count)]
-    draws = choose(logprobs.repeat(count, 1), each, [n % 60 for n in range(count)])
+    weights = torch.zeros(600).index_put((torch.tensor(ids),), torch.tensor([0.5, 0.3, 0.15, 0.05]))
+    weights = truncated(weights, params.get("top_k", 0), params.get("top_p", 1))
+    draws = draw(weights.repeat(count, 1), torch.arange(count) // 60, torch.arange(count) % 60)
     assert (draws.bincount(minlength=600)[ids] / count).tolist() == pytest.approx(expected, abs=0.02)
 
 
@@ -188,3 +190,55 @@ def test_failures_reach_the_caller(model_folder):
     model.network.model.norm.weight.data[0] = torch.nan
     with pytest.raises(RunError, match="not finite"):
         asyncio.run(sample_all(sampler_for(model)))
+
+
+async def episodes_with_tools(sampler, count, expected):
+    """Three turns of 8 tokens each, with 4 from a tool after each. Returns their ids, and the most that ran at once."""
+    running, peak = set(), 0
+
+    async def episode(number):
+        nonlocal peak
+        ids = [10 + number] * 20
+        with sampler.session(expected) as generate:
+            for turn in range(3):
+                ids += [*(await generate(ids, Params(8, number))).ids, 3, 4, 5, 6]
+                running.add(number)
+                peak = max(peak, len(running))
+                await asyncio.sleep(0.003 * ((number + turn) % 3))
+            running.remove(number)
+        return ids
+
+    return await asyncio.gather(*map(episode, range(count))), peak, (await sampler.release()).recomputed_tokens
+
+
+def test_under_memory_pressure_new_episodes_wait_and_nothing_is_computed_twice(model_folder):
+    model = tiny.load(model_folder())
+    roomy, all_at_once, _ = asyncio.run(episodes_with_tools(sampler_for(model), 12, 32))
+    tight, few, recomputed = asyncio.run(episodes_with_tools(sampler_for(model, cache_tokens=200), 12, 32))
+    assert (tight, recomputed, all_at_once) == (roomy, 0, 12) and 1 < few <= 4
+    outgrown, _, recomputed = asyncio.run(episodes_with_tools(sampler_for(model, cache_tokens=200), 12, 1))
+    assert outgrown == roomy and recomputed > 0
+
+
+def test_cancelled_episodes_give_back_all_their_room(model_folder):
+    async def main():
+        sampler = sampler_for(tiny.load(model_folder()), cache_tokens=200)
+        for passes in range(0, 40, 3):
+            task = asyncio.create_task(episodes_with_tools(sampler, 8, 32))
+            for _ in range(passes):
+                await sampler.generate([3], Params(1))
+            task.cancel()
+            await asyncio.wait([task])
+            await sampler.generate([3], Params(2))
+            assert sampler._engine.cache.room == 200
+
+    asyncio.run(main())
+
+
+def test_the_cost_of_attention_follows_each_sequences_own_context():
+    def keys_read(paths):
+        stacks = Blocks([Branch(np.array(path), 1) for path in paths], torch.device("cpu"))._stacks
+        return sum(len(stack._keys) for stack in stacks)
+
+    assert keys_read([range(1000 * n, 1000 * n + 50) for n in range(8)] + [range(9000, 12000)]) == 8 * 50 + 3000
+    assert keys_read([[*range(500), 1000 + n] for n in range(8)]) == 500 + 8

@@ -64,8 +64,8 @@ class ScriptedSampler:
         reply = tuple(reply[: params.max_tokens])
         return Generation(reply, tuple(-(n + 1) / 8 for n in range(len(reply))), (0,) * len(reply), ended_by)
 
-    def session(self):
-        return contextlib.nullcontext()
+    def session(self, most_sampled):
+        return contextlib.nullcontext(self.generate)
 
 
 async def no_reward(episode):

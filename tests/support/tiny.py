@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from strop.models.model import Model
@@ -19,9 +19,9 @@ _WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers":
 ARCHITECTURES = {
     "llama": ("llama", {"tie_word_embeddings": True, "attention_dropout": 0.5}),
     "qwen2": ("qwen2", {}),
-    "qwen3": ("qwen3", {"head_dim": 16}),
-    "qwen3_window": ("qwen3", {"head_dim": 16, **_WINDOW}),
-    "gemma2": ("gemma2", {"head_dim": 8}),
+    "qwen3": ("qwen3", {}),
+    "qwen3_window": ("qwen3", _WINDOW),
+    "gemma2": ("gemma2", {}),
     "granite": ("granite", {"logits_scaling": 4.0}),
 }
 
@@ -45,15 +45,29 @@ def tokenizer():
 def save(architecture, folder):
     model_type, own = ARCHITECTURES[architecture]
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "max_position_embeddings": 2048}
-    heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 2}
+    heads = {"num_attention_heads": 4, "head_dim": 16, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 2}
     config = AutoConfig.for_model(model_type, vocab_size=HEAD_ROWS, initializer_range=0.2, **sizes, **heads, **own)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
 
 
+def save_word_model(folder, words):
+    """A model with so few tokens that it writes a whole tool call by chance."""
+    vocabulary = {word: number for number, word in enumerate(["<|im_end|>", "?", *words])}
+    core = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.Split(Regex("|".join(words)), "isolated"), decoders.Fuse()
+    source = "{% for message in messages %}{{ message.content }}<|im_end|>{% endfor %}"
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=source).save_pretrained(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = AutoConfig.for_model("llama", vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=0, **sizes)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+
+
 def load(folder, device="cpu", dtype="float32", lora=None):
     model = Model(ModelSettings(path=folder, dtype=dtype, lora=lora), torch.device(device), VOCABULARY, learns=True)
+    model.fast = False  # the fast paths have tests of their own, against this one
     torch.manual_seed(1)
     for name, parameter in model.network.named_parameters():
         if "lora_B" in name:  # a new adapter changes nothing, which would hide its absence

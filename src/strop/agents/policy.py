@@ -12,7 +12,7 @@ from strop.chat.chat import Chat, Context
 from strop.chat.formats import Schema
 from strop.episodes.episode import Author, Episode, Message, Segment, StopReason
 from strop.episodes.messages import checked
-from strop.sampling.sampler import Generation, Generator, Params
+from strop.sampling.sampler import Generate, Generation, Params
 from strop.tools.toolbox import Request, Tools
 
 
@@ -28,6 +28,10 @@ class Rules:
     max_turns: int
     max_context_tokens: int
 
+    @property
+    def most_sampled(self) -> int:
+        return min(self.max_turns * self.params.max_tokens, self.max_context_tokens)
+
 
 @dataclass(frozen=True)
 class _Turn:
@@ -37,16 +41,16 @@ class _Turn:
 
 
 def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
 
 
 class Policy:
     def __init__(
-        self, episode: Episode, chat: Chat, sampler: Generator, tools: Tools, schemas: list[Schema], rules: Rules
+        self, episode: Episode, chat: Chat, generate: Generate, tools: Tools, schemas: list[Schema], rules: Rules
     ) -> None:
         self.prompt: list[Message] = copy.deepcopy(episode.messages)
         """The task's messages."""
-        self._episode, self._chat, self._sampler, self._rules = episode, chat, sampler, rules
+        self._episode, self._chat, self._generate, self._rules = episode, chat, generate, rules
         self._tools, self._schemas = tools, schemas
         self._turns: list[_Turn] = []
         self._turns_begun = 0
@@ -126,7 +130,7 @@ class Policy:
 
     async def _sample(self, ids: list[int], params: Params, in_reasoning: bool) -> Generation:
         params = replace(params, stop_strings=self._chat.stop_strings(self._schemas))
-        turn = await self._sampler.generate(ids, params)
+        turn = await self._generate(ids, params)
         while turn.ended_by == "stop_string":
             split = self._chat.split(self._chat.codec.decode(turn.ids), in_reasoning, self._schemas)
             if any(stop in split.said for stop in params.stop_strings):
@@ -134,7 +138,7 @@ class Policy:
             # The call was only drafted in the reasoning, so the turn goes on.
             if not (left := params.max_tokens - len(turn.ids)):
                 return replace(turn, ended_by="length")
-            more = await self._sampler.generate([*ids, *turn.ids], replace(params, max_tokens=left))
+            more = await self._generate([*ids, *turn.ids], replace(params, max_tokens=left))
             turn = Generation(
                 turn.ids + more.ids, turn.logprobs + more.logprobs, turn.versions + more.versions, more.ended_by
             )

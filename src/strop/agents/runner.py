@@ -15,7 +15,7 @@ from strop.data.tasks import Task
 from strop.episodes.episode import Episode
 from strop.errors import InputError, Outage, RunError
 from strop.rewards.grader import Grader
-from strop.sampling.sampler import Generator
+from strop.sampling.sampler import Generate, Generator
 from strop.tools.toolbox import Toolbox
 from strop.workers.code import UserCode, find, is_async, user_traceback
 from strop.workers.host import is_outage
@@ -56,8 +56,8 @@ class Runner:
         async def sample(index: int) -> Episode:
             episode = Episode(copy.deepcopy(task.row), list(task.prompt), origin=task.origin)
             params = replace(rules.params, seed=derive_seed(rules.params.seed, index))
-            with sampler.session():
-                await self._play(episode, task, sampler, replace(rules, params=params))
+            with sampler.session(rules.most_sampled) as generate:
+                await self._play(episode, task, generate, replace(rules, params=params))
             await self.grader.grade_episode(episode)
             done()
             return episode
@@ -66,11 +66,11 @@ class Runner:
         await self.grader.grade_group(episodes)
         return episodes
 
-    async def _play(self, episode: Episode, task: Task, sampler: Generator, rules: Rules) -> None:
+    async def _play(self, episode: Episode, task: Task, generate: Generate, rules: Rules) -> None:
         names = self.toolbox.chosen(task.tools)
         try:
             async with self.toolbox.open(episode, names) as tools:
-                policy = Policy(episode, self.chat, sampler, tools, self.toolbox.schemas(names), rules)
+                policy = Policy(episode, self.chat, generate, tools, self.toolbox.schemas(names), rules)
                 await self._run_agent(episode, policy)
         except Outage as outage:
             episode.mark_outage(str(outage))

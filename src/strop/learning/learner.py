@@ -49,6 +49,8 @@ class Output:
     means: Mapping[str, float]
     """Each of the loss's values, summed and divided by the denominator."""
     computed_tokens: int
+    flops: int
+    """What the result needed: padding and recomputation do not count."""
 
 
 class Learner(Protocol):

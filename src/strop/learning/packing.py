@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from strop.episodes.episode import Episode
-from strop.models.attention import Branch, Indices
+from strop.models.attention.layout import Branch, Indices, common_length
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class _Turn:
 
 def pack(episodes: Sequence[Episode], max_tokens: int) -> list[MicroBatch]:
     turns = sorted(_turns(episodes), key=lambda turn: turn.inputs.tobytes())
-    shared = [_common_length(*pair) for pair in pairwise([np.arange(0), *(turn.inputs for turn in turns)])]
+    shared = [common_length(*pair) for pair in pairwise([np.arange(0), *(turn.inputs for turn in turns)])]
     added = np.cumsum([len(turn.inputs) - common for turn, common in zip(turns, shared, strict=True)])
 
     def size(start: int, end: int) -> int:
@@ -64,12 +64,6 @@ def _turns(episodes: Sequence[Episode]) -> Iterator[_Turn]:
                 ids = np.array(episode.ids(index))
                 yield _Turn(ids[:-1], ids[-len(segment.ids) :], place)
                 place += len(segment.ids)
-
-
-def _common_length(first: Indices, second: Indices) -> int:
-    length = min(len(first), len(second))
-    differ = np.flatnonzero(first[:length] != second[:length])
-    return int(differ[0]) if len(differ) else length
 
 
 def _merge(turns: Sequence[_Turn], shared: Sequence[int]) -> MicroBatch:

@@ -1,5 +1,7 @@
-"""Chooses the device and the dtype, and estimates what a model needs of them."""
+"""Chooses the device and the dtype, and works out what a model needs of them."""
 
+import functools
+import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +17,7 @@ def choose_device(name: str) -> torch.device:
     device = torch.device(name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu")
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise InputError(f"device: torch sees {torch.cuda.device_count()} GPUs, so {name} is not there. Use `auto`.")
-    return device
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -24,43 +26,94 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if name == "bfloat16" or (name == "auto" and fast) else torch.float32
 
 
-def total_memory(device: torch.device) -> int:
+def has_fast_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def available_memory(device: torch.device) -> int:
+    """On a CPU it is all memory, so that budgets, and with them rounding, are the same in every run."""
+    if device.type == "cpu":
+        return int(psutil.virtual_memory().total)
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return int(torch.cuda.mem_get_info(device)[0] + unused)
+
+
+def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
-        return int(torch.cuda.get_device_properties(device).total_memory)
-    return int(psutil.virtual_memory().total)
+        torch.cuda.synchronize(device)
+
+
+@functools.cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The speed of a large matrix product: the best of a few."""
+    size, times = 1024 if device.type == "cpu" else 8192, []
+    matrix = torch.rand(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
+    for _ in range(5):
+        synchronize(device)
+        started = time.perf_counter()
+        torch.nn.functional.linear(matrix, matrix)
+        synchronize(device)
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
 
 
 @dataclass(frozen=True)
 class Footprint:
-    """Sizes in bytes, worked out from a model's configuration alone."""
+    """What a model takes, from its configuration alone. Sizes are in bytes."""
 
+    parameters: int
+    trained: int
+    weights: int
+    optimizer: int
+    """With the gradients and the master weights."""
     cache_per_token: int
     activations_per_token: int
     recomputed_per_token: int
     """Activations under checkpointing: each layer's input, and the inside of one layer."""
+    working: int
+    """What is left for the sampler's cache or the learner's activations, which take turns."""
+    flops_per_token: int
+    flops_per_logits: int
+    flops_per_pair: int
+    """For a query and one key that it sees."""
 
     @classmethod
-    def of(cls, config: Any, dtype: torch.dtype) -> "Footprint":
+    def of(cls, config: Any, settings: ModelSettings, device: torch.device) -> "Footprint":
+        """To be called before the model is on its device."""
+        with torch.device("meta"):
+            network = AutoModelForCausalLM.from_config(config)
+        linear = {name: each for name, each in network.base_model.named_modules() if isinstance(each, torch.nn.Linear)}
+        trained = parameters = sum(each.numel() for each in network.parameters())
+        if lora := settings.lora:
+            adapted = [each for name, each in linear.items() if name.endswith(tuple(lora.targets or [""]))]
+            trained = lora.rank * sum(each.in_features + each.out_features for each in adapted)
+            parameters += trained
+        size = choose_dtype(settings.dtype, device).itemsize
+        weights, optimizer = parameters * size, trained * (12 if lora or size == 4 else 16)
+        memory = available_memory(device)
+
         config = config.get_text_config()
-        width, heads = config.hidden_size, config.num_attention_heads
+        width, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
         head_size = getattr(config, "head_dim", None) or width // heads
         key_size = (getattr(config, "num_key_value_heads", None) or heads) * head_size
         inner = getattr(config, "intermediate_size", None) or 4 * width
-        layers, size = config.num_hidden_layers, dtype.itemsize
         inside = 7 * width + 3 * heads * head_size + 4 * key_size + 4 * inner
-        return cls(size * layers * 2 * key_size, size * layers * inside, size * (layers * width + inside))
+        return cls(
+            parameters,
+            trained,
+            weights,
+            optimizer,
+            cache_per_token=size * layers * 2 * key_size,
+            activations_per_token=size * layers * inside,
+            recomputed_per_token=size * (layers * width + inside),
+            working=memory // 4
+            if device.type == "cpu"
+            else int(max(0.7 * (memory - weights - optimizer), memory / 10)),
+            flops_per_token=2 * sum(each.weight.numel() for each in linear.values()),
+            flops_per_logits=2 * width * config.vocab_size,
+            flops_per_pair=4 * layers * heads * head_size,
+        )
 
-
-def count_parameters(config: Any, settings: ModelSettings) -> tuple[int, int]:
-    """How many parameters the model has, and how many of them are trained."""
-    with torch.device("meta"):
-        network = AutoModelForCausalLM.from_config(config)
-    total = sum(each.numel() for each in network.parameters())
-    if not (lora := settings.lora):
-        return total, total
-    adapted = [
-        layer.in_features + layer.out_features
-        for name, layer in network.base_model.named_modules()
-        if isinstance(layer, torch.nn.Linear) and (not lora.targets or name.endswith(tuple(lora.targets)))
-    ]
-    return total + lora.rank * sum(adapted), lora.rank * sum(adapted)
+    def flops(self, tokens: int, pairs: int, logits: int) -> int:
+        """Of a forward pass."""
+        return tokens * self.flops_per_token + pairs * self.flops_per_pair + logits * self.flops_per_logits

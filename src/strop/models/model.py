@@ -11,16 +11,22 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from strop.errors import InputError
-from strop.models import attention, files
-from strop.models.attention import Branch, Indices, Tree
-from strop.models.hardware import Footprint, choose_dtype
+from strop.models import files, layers
+from strop.models.attention.blocks import Blocks
+from strop.models.attention.layout import NAME, Branch, Indices, Layout
+from strop.models.hardware import Footprint, choose_dtype, has_fast_kernels
 from strop.models.linear import drop_packed, pack_for_inference
 from strop.models.settings import LoraSettings, ModelSettings
 
 T = TypeVar("T")
+
+
+def policy_logprobs(logits: Tensor, vocabulary: int, temperature: float | Tensor) -> Tensor:
+    """The one definition of the policy: tempered, and without the head's spare rows, which are no tokens."""
+    logits = (logits[:, :vocabulary] if logits.shape[1] > vocabulary else logits).float()
+    return (logits / temperature if isinstance(temperature, Tensor) or temperature != 1 else logits).log_softmax(-1)
 
 
 class Model:
@@ -35,9 +41,12 @@ class Model:
         trained: Path | None = None,
         learns: bool = False,
         seed: int = 0,
+        footprint: Footprint | None = None,
     ) -> None:
         """`trained` is a folder written by `save`. `vocabulary` counts the ids that the tokenizer has."""
         self.device, self.dtype, self.vocabulary = device, choose_dtype(settings.dtype, device), vocabulary
+        self.fast = settings.kernels == "auto" and has_fast_kernels(device)
+        self.footprint = footprint or Footprint.of(files.load_config(settings.path), settings, device)
         path = str(trained) if trained and not settings.lora else settings.path
         self.network = files.load_network(path, torch.float32 if learns and not settings.lora else self.dtype)
         self._adapted = _adapt(self.network, settings.path, settings.lora, trained, seed) if settings.lora else None
@@ -50,41 +59,30 @@ class Model:
                 self.masters[parameter] = value
             parameter.data = value if settings.lora else value.to(self.dtype)
         self.network.to(device)
-        self.footprint = Footprint.of(self.network.config, self.dtype)
-        renamed = hasattr(self.network, "activation_checkpointing_enable")  # within transformers 5
-        getattr(self.network, "activation_checkpointing_enable" if renamed else "gradient_checkpointing_enable")()
-        self.network.disable_input_require_grads()
-        self._layers = [each for each in self.network.modules() if isinstance(each, GradientCheckpointingLayer)]
         self._scope: Callable[[], Any] = contextlib.nullcontext
-        self._thread = ThreadPoolExecutor(1, "strop-model")
-        self._switch_attention()
+        self._thread = ThreadPoolExecutor(1, "strop-model", *(torch.cuda.set_device, (device,)) if device.index else ())
+        self.windows: set[int | None] = set()
+        """The sliding windows that its layers use. None is full attention."""
+        self.layers = self._switch_attention()
         pack_for_inference(self.network)
 
     async def run(self, work: Callable[..., T], *args: Any) -> T:
         """All work on the weights goes through one thread: it never overlaps, and never holds up the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
 
-    def tensor(self, values: Sequence[int] | Indices) -> Tensor:
+    def tensor(self, values: Sequence[int] | Indices | Tensor) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
 
-    def hidden(self, ids: Sequence[int] | Indices, tree: Tree, recompute: bool = False) -> Tensor:
+    def hidden(self, ids: Sequence[int] | Indices | Tensor, layout: Layout, recompute: bool = False) -> Tensor:
         """The last layer's state for each row. With `recompute`, layers keep only their inputs for backward."""
-        for layer in self._layers:
-            layer.training = recompute  # this flag alone: what is inside the layer stays in evaluation mode
-        inputs = {"input_ids": self.tensor(ids)[None], "position_ids": self.tensor(tree.depths)[None]}
+        inputs = {"input_ids": self.tensor(ids)[None], "position_ids": layout.positions[None], "use_cache": False}
         with self._scope():
-            states: Tensor = self.network.base_model(**inputs, use_cache=False, tree=tree).last_hidden_state
+            states: Tensor = self.network.base_model(**inputs, layout=layout, recompute=recompute).last_hidden_state
         return states[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.network.get_output_embeddings()(hidden)
-        return logits.float()
-
-    def sampling_logprobs(self, logits: Tensor, temperature: float | Tensor) -> Tensor:
-        """The one definition of the policy: tempered, and without the head's spare rows, which are no tokens."""
-        if logits.shape[-1] > self.vocabulary:
-            logits = logits[:, : self.vocabulary]
-        return (logits / temperature if isinstance(temperature, Tensor) or temperature != 1 else logits).log_softmax(-1)
+        return logits
 
     def forget_copies(self) -> None:
         """Frees what was derived from the weights for sampling. It must be called once they have changed."""
@@ -107,8 +105,8 @@ class Model:
             self.network.save_pretrained(folder, state_dict=state)
 
     @torch.no_grad()
-    def _switch_attention(self) -> None:
-        """Moves to tree attention, and refuses a model that then differs from the stock one on a forked sequence."""
+    def _switch_attention(self) -> int:
+        """Refuses a model that then differs from the stock one on a forked sequence. Returns how many layers it has."""
         config = self.network.config
         refusal = f"model: strop does not support this {config.model_type} model"
         rope = str(getattr(config, "rope_parameters", None))
@@ -117,14 +115,18 @@ class Model:
         ids = np.random.default_rng(0).integers(self.vocabulary, size=12)
         fork = np.r_[0:4, 8:12]
         stock = self.network(self.tensor(ids[fork])[None], use_cache=False).logits[0, 4:].float()
-        self.network.set_attn_implementation(attention.NAME)
+        self.network.set_attn_implementation(NAME)
+        count = layers.take_over(self.network)
+        probe = Blocks([Branch(np.arange(8), 8), Branch(fork, 4)], self.device)
         try:
-            ours = self.logits(self.hidden(ids, Tree([Branch(np.arange(8), 8), Branch(fork, 4)], self.device))[8:])
+            ours = self.logits(self.hidden(ids, probe)[8:])
         except TypeError as error:
             raise InputError(f"{refusal}: its layers do not use transformers' attention interface") from error
         difference = float((ours - stock).norm() / stock.norm())
         if not difference < (1e-3 if self.dtype == torch.float32 else 0.2):
             raise InputError(f"{refusal}: over a token tree, its logits differ from transformers' by {difference:.1%}")
+        self.windows = probe.windows
+        return count
 
 
 def _adapt(network: Any, base: str, lora: LoraSettings, trained: Path | None, seed: int) -> Any:

@@ -19,4 +19,5 @@ class ModelSettings(Settings):
 
     path: PathOrHubId = Field(min_length=1)
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    kernels: Literal["auto", "plain"] = "auto"
     lora: LoraSettings | None = None

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 
@@ -25,6 +24,7 @@ class PrefixCache:
         self.capacity = capacity
         self.root = Node(-1, -1, None)
         self._size = 0
+        self._free: list[int] = []
         # Longest unused first. Paths are released from the tip, so a node always comes before its parent.
         self._idle: OrderedDict[Node, None] = OrderedDict()
         self._layers: dict[int, tuple[Tensor, Tensor]] = {}
@@ -32,12 +32,14 @@ class PrefixCache:
     @property
     def room(self) -> int:
         """How many more nodes can be in use."""
-        return self.capacity - self._size + len(self._idle)
+        return self.capacity - self._size + len(self._free) + len(self._idle)
 
-    def enter(self, parent: Node, token: int) -> Node:
-        """Takes the node for `token` into use. A new one has a slot, which the caller must fill."""
+    def enter(self, parent: Node, token: int, filled: int | None = None) -> Node:
+        """Takes the node for `token` into use. A new one gets the `filled` slot, or else one that must be filled."""
         if (node := parent.children.get(token)) is None:
-            node = parent.children[token] = Node(token, self._free_slot(), parent)
+            node = parent.children[token] = Node(token, self.take(1)[0] if filled is None else filled, parent)
+        elif filled is not None:
+            self.give_back(filled)
         self._idle.pop(node, None)
         node.users += 1
         return node
@@ -49,20 +51,36 @@ class PrefixCache:
                 self._idle[node] = None
             node = node.parent
 
-    def _free_slot(self) -> int:
-        if self._size < self.capacity:
-            self._size += 1
-            return self._size - 1
-        evicted, _ = self._idle.popitem(last=False)
-        assert evicted.parent and not evicted.children
-        del evicted.parent.children[evicted.token]
-        return evicted.slot
+    def take(self, count: int) -> list[int]:
+        """Slots that belong to no node: free ones, then new ones, and last those of evicted nodes."""
+        slots = [self._free.pop() for _ in range(min(count, len(self._free)))]
+        new = min(count - len(slots), self.capacity - self._size)
+        slots += range(self._size, self._size + new)
+        self._size += new
+        while len(slots) < count:
+            evicted, _ = self._idle.popitem(last=False)
+            assert evicted.parent and not evicted.children
+            del evicted.parent.children[evicted.token]
+            slots.append(evicted.slot)
+        return slots
+
+    def give_back(self, slot: int) -> None:
+        self._free.append(slot)
 
     def store(self, slots: Tensor, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Writes one layer's new state, and returns that of all slots."""
-        held = self._layers.get(layer, (keys[:0], values[:0]))
-        if len(held[0]) < self._size:  # grows with use, so that a generous budget costs nothing
-            more = min(2 * self._size, self.capacity) - len(held[0])
-            grown = [torch.cat([old, old.new_empty(more, *old.shape[1:])]) for old in held]
-            held = self._layers[layer] = grown[0], grown[1]
-        return held[0].index_copy_(0, slots, keys), held[1].index_copy_(0, slots, values)
+        self._layers.setdefault(layer, (keys[:0], values[:0]))
+        all_keys, all_values = self._grown(layer)
+        return all_keys.index_copy_(0, slots, keys), all_values.index_copy_(0, slots, values)
+
+    def tensors(self) -> list[tuple[Tensor, Tensor]]:
+        """Each layer's keys and values."""
+        return [self._grown(layer) for layer in sorted(self._layers)]
+
+    def _grown(self, layer: int) -> tuple[Tensor, Tensor]:
+        """The tensors grow with use, so that a generous budget costs nothing."""
+        if len((held := self._layers[layer])[0]) < self._size:
+            keys, values = (old.new_empty(min(2 * self._size, self.capacity), *old.shape[1:]) for old in held)
+            keys[: len(held[0])], values[: len(held[1])] = held
+            self._layers[layer] = keys, values
+        return self._layers[layer]

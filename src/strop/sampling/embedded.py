@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-
-import torch
+from dataclasses import dataclass
+from functools import partial
 
 from strop.errors import InputError
-from strop.models.hardware import Footprint, total_memory
+from strop.models.hardware import Footprint
 from strop.models.model import Model
+from strop.sampling.admission import Admission, Claim
 from strop.sampling.engine import Decode, Engine, Job
-from strop.sampling.sampler import Generation, Params, SamplerSettings
+from strop.sampling.sampler import Generate, Generation, Params, SamplerSettings, Usage
+from strop.sampling.scheduler import Request
 
 # On a CPU a pass waits briefly for episodes that are in a tool call. With quick tools, batches and so their rounding
 # are then the same in every run. Waiting is paid from savings, so slow tools cost at most this share of the time.
@@ -19,99 +21,140 @@ _WAIT_SHARE = 0.05
 _MAX_WAIT_S = 1.0
 
 
-def cache_capacity(settings: SamplerSettings, footprint: Footprint, device: torch.device) -> int:
+def cache_capacity(settings: SamplerSettings, footprint: Footprint) -> int:
     """In tokens."""
-    budget = settings.cache_gb * 1e9 if settings.cache_gb else total_memory(device) / 4
-    return int(budget / footprint.cache_per_token)
+    return int((settings.cache_gb * 1e9 if settings.cache_gb else footprint.working) / footprint.cache_per_token)
+
+
+@dataclass(frozen=True)
+class _Ticket:
+    job: Job
+    claim: Claim | None
+    done: asyncio.Future[None]
 
 
 class EmbeddedSampler:
+    """The engine and its cache change only in the driver's passes and between them, never during one."""
+
     def __init__(self, model: Model, decode: Decode, settings: SamplerSettings) -> None:
         self._model = model
         on_cpu = model.device.type == "cpu"
-        capacity = cache_capacity(settings, model.footprint, model.device)
+        capacity = cache_capacity(settings, model.footprint)
         self._engine = Engine(model, decode, capacity, settings.max_batch_tokens or (512 if on_cpu else 8192))
-        self._arrived: dict[Job, asyncio.Future[None]] = {}
-        self._running: dict[Job, asyncio.Future[None]] = {}
+        self._admission = Admission()
+        self._tickets: dict[Request, _Ticket] = {}
+        self._arrived: list[_Ticket] = []
+        self._running: list[_Ticket] = []
+        self._closed: list[Claim] = []
         self._driver: asyncio.Task[None] | None = None
         self._between_passes = asyncio.Lock()
         self._sessions = 0
         self._changed = asyncio.Event()
         self._savings_s = self._max_savings_s = _MAX_WAIT_S if on_cpu else 0.0
 
-    async def generate(self, ids: Sequence[int], params: Params) -> Generation:
+    async def generate(self, ids: Sequence[int], params: Params, claim: Claim | None = None) -> Generation:
         job = Job(list(ids), len(ids) - 1, params=params)
-        await self._finish(job, len(ids) + params.max_tokens - 1)
+        await self._finish(job, claim, len(ids) + params.max_tokens - 1)
         assert job.ended_by
         return Generation(tuple(job.ids[len(ids) :]), tuple(job.logprobs), tuple(job.versions), job.ended_by)
 
     async def score(self, ids: Sequence[int], start: int = 1) -> list[float]:
-        job = Job(list(ids[:-1]), start - 1, targets=ids[start:])
+        job = Job(list(ids[:-1]), start - 1, params=Params(1), targets=ids[start:])
         if job.targets:
-            await self._finish(job, len(job.ids))
+            await self._finish(job, None, len(job.ids))
         return job.logprobs
 
     async def update(self, weights: Model, version: int) -> None:
         if weights is not self._model:
             raise ValueError("the embedded sampler runs on the learner's own model")
         async with self._between_passes:
-            self._engine.restart(list(self._running), version)
+            self._restart(version)
 
-    async def release(self) -> None:
+    async def release(self) -> Usage:
         await self.update(self._model, self._engine.version)
+        usage, self._engine.usage = self._engine.usage, Usage()
+        return usage
 
     @contextlib.contextmanager
-    def session(self) -> Iterator[None]:
+    def session(self, most_sampled: int) -> Iterator[Generate]:
+        claim = Claim(most_sampled)
         self._sessions += 1
         try:
-            yield
+            yield partial(self.generate, claim=claim)
         finally:
             self._sessions -= 1
-            self._changed.set()
+            self._closed.append(claim)
+            self._wake()
 
-    async def _finish(self, job: Job, tokens: int) -> None:
-        if job.wanted < 0 or (job.params and job.params.max_tokens < 1):
+    async def _finish(self, job: Job, claim: Claim | None, tokens: int) -> None:
+        if job.wanted < 0 or job.params.max_tokens < 1:
             raise ValueError("a request needs a context, and room for one token")
         if tokens > (capacity := self._engine.cache.capacity):
             raise InputError(f"sampler.cache_gb holds {capacity:,} tokens, and one sequence needs {tokens:,}")
-        done = self._arrived[job] = asyncio.get_running_loop().create_future()
+        ticket = self._tickets[job] = _Ticket(job, claim, asyncio.get_running_loop().create_future())
+        self._arrived.append(ticket)
+        self._wake()
+        try:
+            await ticket.done
+        finally:
+            del self._tickets[job]
+
+    def _wake(self) -> None:
         self._changed.set()
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
-        await done
+
+    def _restart(self, version: int) -> None:
+        self._engine.restart([*(each.job for each in self._running), *self._admission.paused], version)
 
     async def _drive(self) -> None:
-        while self._arrived or self._running:
+        while self._arrived or self._running or self._closed:
             await self._wait_for_sessions()
             async with self._between_passes:
-                for job in sorted(self._arrived, key=lambda job: job.ids):  # alike next to each other, in a fixed order
-                    self._running[job] = self._arrived.pop(job)
                 try:
+                    self._take_in()
                     await self._pass()
                 except Exception as error:
-                    self._engine.restart(list(self._running), self._engine.version)  # some slots were never filled
-                    for done in self._running.values():
-                        if not done.done():
-                            done.set_exception(error)
+                    self._restart(self._engine.version)  # some slots were never filled
+                    for ticket in self._tickets.values():
+                        if not ticket.done.done():
+                            ticket.done.set_exception(error)
                     self._running.clear()
 
+    def _take_in(self) -> None:
+        admission, cache = self._admission, self._engine.cache
+        while self._closed:
+            admission.close(self._closed.pop(), cache)
+        # Alike next to each other, and in an order that does not depend on which tool was quicker.
+        arrived, self._arrived = sorted(self._arrived, key=lambda each: (each.job.ids, each.job.params.seed)), []
+        for ticket in arrived:
+            if not ticket.done.done() and (not ticket.claim or admission.ask(ticket.claim, ticket.job, cache)):
+                self._running.append(ticket)
+        self._running += [self._tickets[job] for job in admission.admit(cache) if job in self._tickets]
+
     async def _pass(self) -> None:
-        if jobs := [job for job, done in self._running.items() if not done.cancelled()]:
+        if jobs := [each.job for each in self._running if not each.done.done()]:
             started = time.monotonic()
-            await self._model.run(self._engine.step, jobs)
+            await self._model.run(self._engine.step, jobs, self._admission.paused)
             self._savings_s = min(self._savings_s + _WAIT_SHARE * (time.monotonic() - started), self._max_savings_s)
-        for job, done in list(self._running.items()):
-            if job.ended_by or done.cancelled():
-                del self._running[job]
-                job.release(self._engine.cache)
-                if not done.cancelled():
-                    done.set_result(None)
+        tickets, self._running = self._running, []
+        for ticket in tickets:
+            if not ticket.job.ended_by and not ticket.done.done():
+                self._running.append(ticket)
+                continue
+            if ticket.claim:
+                self._admission.end_turn(ticket.claim, ticket.job, self._engine.cache)
+            else:
+                ticket.job.release(self._engine.cache)
+            if not ticket.done.done():
+                ticket.done.set_result(None)
 
     async def _wait_for_sessions(self) -> None:
         started = time.monotonic()
+        await asyncio.sleep(0)  # lets the episodes whose turns just ended take up their results
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(max(self._savings_s, 0.0)):
-                while len(self._arrived) + len(self._running) < self._sessions:
+                while (self._arrived or self._running) and len(self._tickets) < self._sessions:
                     self._changed.clear()
                     await self._changed.wait()
-        self._savings_s -= time.monotonic() - started
+        self._savings_s = max(self._savings_s - (time.monotonic() - started), 0.0)

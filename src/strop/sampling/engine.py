@@ -1,22 +1,29 @@
-"""Runs the scheduler's passes through the model, and turns their outputs into tokens and scores."""
+"""Runs requests through the model, and turns its outputs into tokens and scores."""
 
-from collections.abc import Callable, Sequence
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from strop.errors import RunError
-from strop.models.attention import Tree
-from strop.models.model import Model
+from strop.models.attention.blocks import Blocks
+from strop.models.layers import fast_kernels
+from strop.models.model import Model, policy_logprobs
+from strop.sampling import graphs
 from strop.sampling.cache import PrefixCache
-from strop.sampling.choice import choose
-from strop.sampling.sampler import Params
+from strop.sampling.choice import draw, truncated
+from strop.sampling.sampler import Params, Usage
 from strop.sampling.scheduler import Request, schedule
 
 _HEAD_ROWS = 256
+_BURST_STEPS = 16
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -25,7 +32,7 @@ Decode = Callable[[Sequence[int]], str]
 class Job(Request):
     """Samples with `params`, or else scores `targets`."""
 
-    params: Params | None = None
+    params: Params
     targets: Sequence[int] = ()
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
@@ -35,55 +42,124 @@ class Job(Request):
 class Engine:
     def __init__(self, model: Model, decode: Decode, capacity: int, max_batch_tokens: int) -> None:
         self._model, self._decode, self._max_batch_tokens = model, decode, max_batch_tokens
+        self._decoder = graphs.Decoder(model) if model.fast else None
+        self._may_end = cache(self._may_end_one_of)
         self.cache = PrefixCache(capacity)
         self.version = 0
+        self.usage = Usage()
 
-    def restart(self, jobs: Sequence[Job], version: int) -> None:
-        """Forgets all attention state. The jobs compute theirs again."""
-        for job in jobs:
-            job.release(self.cache)
+    def restart(self, requests: Collection[Request], version: int) -> None:
+        """Forgets all attention state. The requests compute theirs again."""
+        for request in requests:
+            request.release(self.cache)
         self._model.forget_copies()
         self.cache, self.version = PrefixCache(self.cache.capacity), version
 
     @torch.inference_mode()
-    def step(self, jobs: Sequence[Job]) -> None:
+    def step(self, jobs: Sequence[Job], paused: Collection[Request]) -> None:
+        started = time.perf_counter()
+        decoding = [job for job in jobs if _only_decodes(job)] if self._decoder else []
+        others = [job for job in jobs if not _only_decodes(job)] if decoding else jobs
+        if self.cache.room < len(decoding) + sum(len(job.ids) - len(job.slots) for job in others):
+            decoding, others = [], jobs  # an ordinary pass decides who gives way
+        if others:
+            self._pass(others, paused)
+        if decoding:
+            with fast_kernels():
+                self._burst(decoding[: graphs.MAX_ROWS])
+        self.usage.seconds += time.perf_counter() - started
+
+    def _pass(self, jobs: Sequence[Job], paused: Collection[Request]) -> None:
         model = self._model
-        batch = schedule(jobs, self.cache, self._max_batch_tokens)
-        tree = Tree(batch.branches, model.device, partial(self.cache.store, model.tensor(batch.slots)))
-        hidden = model.hidden(batch.ids, tree)
+        batch = schedule(jobs, self.cache, self._max_batch_tokens, paused)
+        layout = Blocks(batch.branches, model.device, partial(self.cache.store, model.tensor(batch.slots)))
+        hidden = model.hidden(batch.ids, layout)
         served = [(job, row) for job in jobs for row in batch.outputs.get(job, ())]
-        for use, samples in ((self._sample, True), (self._score, False)):
-            wanted = [(job, row) for job, row in served if bool(job.params) == samples]
+        for use, scores in ((self._sample, False), (self._score, True)):
+            wanted = [(job, row) for job, row in served if bool(job.targets) == scores]
             for start in range(0, len(wanted), _HEAD_ROWS):
                 owners, rows = zip(*wanted[start : start + _HEAD_ROWS], strict=True)
-                use(owners, model.logits(hidden[model.tensor(rows)]))
+                distinct, way_back = np.unique(rows, return_inverse=True)
+                logits = model.logits(hidden[model.tensor(distinct)])
+                use(owners, logits if tuple(distinct) == rows else logits[model.tensor(way_back)])
+        self.usage.recomputed_tokens += batch.recomputed
+        pairs = int(layout.positions.sum()) + len(batch.ids)
+        self.usage.flops += model.footprint.flops(len(batch.ids), pairs, len({row for _, row in served}))
+
+    def _burst(self, jobs: list[Job]) -> None:
+        assert self._decoder
+        cache = self.cache
+        jobs.sort(key=lambda job: job.slots.tobytes())  # those with a common start side by side
+        longest = max(job.params.max_tokens - len(job.logprobs) for job in jobs)
+        steps = min(_BURST_STEPS, longest, cache.room // len(jobs))
+        spare = np.array(cache.take(len(jobs) * steps)).reshape(len(jobs), steps)
+        paths, ids = [np.array(job.slots) for job in jobs], [job.ids[-1] for job in jobs]
+        results = self._decoder.burst(cache.tensors(), paths, ids, [job.params for job in jobs], spare)
+        tokens = pairs = 0
+        for slots, (sampled, logprobs) in zip(spare.T.tolist(), results, strict=True):
+            for job, slot, token, logprob in zip(jobs, slots, sampled, logprobs, strict=True):
+                if job.ended_by:  # the GPU went on regardless
+                    cache.give_back(slot)
+                    continue
+                job.advance(cache, slot)
+                job.wanted += 1
+                tokens, pairs = tokens + 1, pairs + len(job.ids)
+                self._append(job, token, logprob)
+        self.usage.flops += self._model.footprint.flops(tokens, pairs, tokens)
 
     def _sample(self, jobs: Sequence[Job], logits: Tensor) -> None:
-        params = [job.params for job in jobs if job.params]
-        temperatures = logits.new_tensor([each.temperature or 1.0 for each in params])
-        logprobs = self._model.sampling_logprobs(logits, temperatures[:, None])
-        tokens = choose(logprobs, params, [len(job.ids) for job in jobs])
+        model, params = self._model, [job.params for job in jobs]
+        temperatures = torch.tensor([[each.temperature or 1.0] for each in params], device=model.device)
+        logprobs = policy_logprobs(logits, model.vocabulary, temperatures)
+        weights = logprobs.exp()
+        for row, each in enumerate(params):
+            if each.temperature == 0 or each.top_k or each.top_p < 1:
+                weights[row] = truncated(weights[row], each.top_k if each.temperature else 1, each.top_p)
+        tokens = draw(
+            weights, model.tensor([each.seed for each in params]), model.tensor([len(job.ids) for job in jobs])
+        )
         chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        if not chosen.isfinite().all():
-            raise RunError("The model's output is not finite: its weights are damaged, or training has diverged.")
-        for job, each, token, logprob in zip(jobs, params, tokens.tolist(), chosen.tolist(), strict=True):
-            job.ids.append(token)
-            job.logprobs.append(logprob)
-            job.versions.append(self.version)
-            if token in each.stop_ids:
-                job.ended_by = "stop_id"
-            elif each.stop_strings and self._wrote_one_of(each.stop_strings, job):
-                job.ended_by = "stop_string"
-            elif len(job.logprobs) == each.max_tokens:
-                job.ended_by = "length"
+        for job, token, logprob in zip(jobs, tokens.tolist(), chosen.tolist(), strict=True):
+            self._append(job, token, logprob)
 
-    def _wrote_one_of(self, stops: Sequence[str], job: Job) -> bool:
+    def _append(self, job: Job, token: int, logprob: float) -> None:
+        if not math.isfinite(logprob):
+            raise RunError("The model's output is not finite: its weights are damaged, or training has diverged.")
+        params = job.params
+        job.ids.append(token)
+        job.logprobs.append(logprob)
+        job.versions.append(self.version)
+        if token in params.stop_ids:
+            job.ended_by = "stop_id"
+        elif params.stop_strings and self._may_end(token, params.stop_strings) and self._wrote_a_stop(job):
+            job.ended_by = "stop_string"
+        elif len(job.logprobs) == params.max_tokens:
+            job.ended_by = "length"
+
+    def _may_end_one_of(self, token: int, stops: Sequence[str]) -> bool:
+        # Decoded alone, a token may lose a space, or be part of a character.
+        text = self._decode([token])
+        return any(stop[-1] in text or stop[-1].isspace() or not stop[-1].isascii() for stop in stops)
+
+    def _wrote_a_stop(self, job: Job) -> bool:
+        stops = job.params.stop_strings
         reach = max(len(stop.encode()) for stop in stops)  # a token is at least one byte
         tail = self._decode(job.ids[-min(reach, len(job.logprobs)) :])
         return any(stop in tail for stop in stops)
 
     def _score(self, jobs: Sequence[Job], logits: Tensor) -> None:
-        for job, logprobs in zip(jobs, logits.log_softmax(-1), strict=True):
-            job.logprobs.append(float(logprobs[job.targets[len(job.logprobs)]]))
+        seen: Counter[Job] = Counter()
+        targets = []
+        for job in jobs:
+            targets.append(job.targets[len(job.logprobs) + seen[job]])
+            seen[job] += 1
+        logprobs = logits.float().log_softmax(-1).gather(1, self._model.tensor(targets)[:, None])[:, 0]
+        for job, logprob in zip(jobs, logprobs.tolist(), strict=True):
+            job.logprobs.append(logprob)
             if len(job.logprobs) == len(job.targets):
                 job.ended_by = "length"
+
+
+def _only_decodes(job: Job) -> bool:
+    is_plain = not job.targets and not job.params.top_k and job.params.top_p == 1
+    return is_plain and bool(job.logprobs) and len(job.slots) == len(job.ids) - 1

@@ -1,6 +1,6 @@
 """The Sampler seam: token ids in, token ids and their log-probabilities out."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, Protocol
@@ -15,15 +15,16 @@ class SamplerSettings(Settings):
 
     use: Literal["embedded"] = "embedded"
     cache_gb: PositiveFloat | None = None
-    """The most that attention state may take. By default a quarter of the device's memory."""
+    """The most that attention state may take."""
     max_batch_tokens: PositiveInt | None = None
-    """The most tokens in one pass; longer prompts are computed in chunks. By default 512 on a CPU, else 8,192."""
+    """The most tokens in one pass; longer prompts are computed in chunks."""
 
 
 @dataclass(frozen=True)
 class Params:
     max_tokens: int
     seed: int = 0
+    """Below 2 ** 63."""
     temperature: float = 1.0
     """0 takes the likeliest token."""
     top_p: float = 1.0
@@ -43,17 +44,29 @@ class Generation:
     ended_by: Literal["stop_id", "stop_string", "length"]
 
 
+Generate = Callable[[Sequence[int], Params], Awaitable[Generation]]
+
+
+@dataclass
+class Usage:
+    seconds: float = 0.0
+    """Spent computing, rather than waiting for requests."""
+    flops: int = 0
+    recomputed_tokens: int = 0
+    """Those that an episode had in the cache and lost, to memory pressure or to new weights."""
+
+
 class Generator(Protocol):
     """The part of a sampler that an episode uses."""
 
-    async def generate(self, ids: Sequence[int], params: Params) -> Generation: ...
-
-    def session(self) -> AbstractContextManager[None]:
+    def session(self, most_sampled: int) -> AbstractContextManager[Generate]:
         """Held by an episode for as long as it may ask for another turn."""
         ...
 
 
 class Sampler(Generator, Protocol):
+    async def generate(self, ids: Sequence[int], params: Params) -> Generation: ...
+
     async def score(self, ids: Sequence[int], start: int = 1) -> list[float]:
         """The raw log-probability of each token from `start` on."""
         ...
@@ -62,6 +75,6 @@ class Sampler(Generator, Protocol):
         """Samples with what `Learner.weights` returned from now on."""
         ...
 
-    async def release(self) -> None:
-        """Gives up its caches, so that the learner has their memory."""
+    async def release(self) -> Usage:
+        """Gives up its caches, so that the learner has their memory. Returns what it did since the last time."""
         ...

@@ -1,12 +1,13 @@
 """Decides which tokens the next pass computes. It needs no model."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
-from strop.models.attention import Branch
+from strop.models.attention.layout import Branch
 from strop.sampling.cache import Node, PrefixCache
 
 # A new request leaves this many tokens of room to each running one, or it would soon be pushed out again.
@@ -21,8 +22,16 @@ class Request:
     tip: Node | None = None
     slots: "array[int]" = field(default_factory=lambda: array("q"))
     """Of the tokens that it holds in the cache."""
+    known: int = 0
+    """How many of its tokens it, or its episode, has held before."""
+
+    def advance(self, cache: PrefixCache, filled: int | None = None) -> Node:
+        tip = self.tip = cache.enter(self.tip or cache.root, self.ids[len(self.slots)], filled)
+        self.slots.append(tip.slot)
+        return tip
 
     def release(self, cache: PrefixCache) -> None:
+        self.known = max(self.known, len(self.slots))
         if self.tip:
             cache.release(self.tip)
         self.tip, self.slots = None, array("q")
@@ -35,10 +44,13 @@ class Pass:
     branches: list[Branch] = field(default_factory=list)
     outputs: dict[Request, list[int]] = field(default_factory=dict)
     """The rows that each request wants. Requests with the same tokens share rows."""
+    recomputed: int = 0
 
 
-def schedule(requests: Sequence[Request], cache: PrefixCache, max_tokens: int) -> Pass:
-    """Serves requests in order. When the cache is full, the last ones give way, and recompute later."""
+def schedule(
+    requests: Sequence[Request], cache: PrefixCache, max_tokens: int, paused: Collection[Request] = ()
+) -> Pass:
+    """Serves requests in order. When the cache is full, paused ones and then the last ones give way."""
     batch = Pass()
     row_of: dict[Node, int] = {}
     for place, request in enumerate(requests):
@@ -46,8 +58,8 @@ def schedule(requests: Sequence[Request], cache: PrefixCache, max_tokens: int) -
         if not budget:
             break
         is_new = request.tip is None
-        later = (requests[other] for other in range(len(requests) - 1, place, -1) if requests[other].tip)
-        rows = _reuse(request, cache, row_of)
+        later = chain(paused, map(requests.__getitem__, range(len(requests) - 1, place, -1)))
+        rows = reuse(request, cache, row_of)
         missing = len(request.ids) - len(request.slots)
         if is_new and place and missing + _HEADROOM * place > cache.room:
             request.release(cache)
@@ -56,8 +68,9 @@ def schedule(requests: Sequence[Request], cache: PrefixCache, max_tokens: int) -
         while count > cache.room and (last := next(later, None)):
             last.release(cache)
         if count := min(count, cache.room):
+            batch.recomputed += max(min(count, request.known - len(request.slots)), 0)
             for index in range(len(request.slots), len(request.slots) + count):
-                node = _advance(request, cache)
+                node = request.advance(cache)
                 row_of[node] = len(batch.ids)
                 batch.ids.append(node.token)
                 batch.slots.append(node.slot)
@@ -70,20 +83,14 @@ def schedule(requests: Sequence[Request], cache: PrefixCache, max_tokens: int) -
     return batch
 
 
-def _reuse(request: Request, cache: PrefixCache, row_of: dict[Node, int]) -> list[int]:
+def reuse(request: Request, cache: PrefixCache, row_of: dict[Node, int]) -> list[int]:
     """Moves past tokens that are cached or already in this pass. Returns the wanted rows among the latter."""
     rows = []
     while (index := len(request.slots)) < len(request.ids):
         node = (request.tip or cache.root).children.get(request.ids[index])
         if node is None or (index >= request.wanted and node not in row_of):
             break
-        _advance(request, cache)
+        request.advance(cache)
         if index >= request.wanted:
             rows.append(row_of[node])
     return rows
-
-
-def _advance(request: Request, cache: PrefixCache) -> Node:
-    request.tip = cache.enter(request.tip or cache.root, request.ids[len(request.slots)])
-    request.slots.append(request.tip.slot)
-    return request.tip

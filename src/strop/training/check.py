@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from strop.data.tasks import Task
 from strop.episodes.episode import Episode
 from strop.errors import InputError, RunError, shorten
-from strop.sampling.sampler import Generation, Params
+from strop.sampling.sampler import Generate, Generation, Params
 from strop.training import stopping
 from strop.training.display import Display
 from strop.training.plan import show_plan
@@ -27,8 +27,8 @@ class _Scripted:
     async def generate(self, ids: Sequence[int], params: Params) -> Generation:
         return Generation(self.reply, (0.0,) * len(self.reply), (0,) * len(self.reply), "stop_id")
 
-    def session(self) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()
+    def session(self, most_sampled: int) -> contextlib.nullcontext[Generate]:
+        return contextlib.nullcontext(self.generate)
 
 
 def check(recipe: Recipe) -> None:

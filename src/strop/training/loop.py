@@ -10,11 +10,12 @@ from collections.abc import Sequence
 
 from strop.data.tasks import Task, Tasks
 from strop.errors import RunError
+from strop.models.hardware import peak_flops
 from strop.runs import checkpoints, episodes
 from strop.runs.checkpoints import Checkpoint
 from strop.runs.folder import Metrics, RunFolder
 from strop.training.rollout import Rollout
-from strop.training.summary import Groups, flat, summarize
+from strop.training.summary import Groups, flat, summarize, summarize_costs
 from strop.training.update import Updater
 from strop.workers.tasks import to_the_end
 
@@ -35,6 +36,7 @@ class Loop:
     ) -> None:
         self._folder, self._rollout, self._updater, self._eval_tasks = folder, rollout, updater, eval_tasks
         self._recipe, self._display = rollout.setup.recipe, rollout.display
+        self._peak_flops = peak_flops(rollout.setup.device, rollout.setup.dtype)
         self._resumed, self._lines = resumed, folder.metrics()
         self.step, self._position = (resumed.step, resumed.position) if resumed else (0, 0)
         self._saved_step, self._can_save = self.step, True
@@ -52,9 +54,9 @@ class Loop:
                 await self._evaluate_if_due()
                 if not (tasks := list(itertools.islice(self._tasks, self._recipe.train.tasks_per_step))):
                     return
+                await self._rollout.sampler.release()  # what evaluation used is no part of this step
                 started = time.perf_counter()
                 groups = await self._rollout.for_training(tasks, self.step + 1, self._position)
-                await self._rollout.sampler.release()
                 await to_the_end(self._learn(groups, started))
         except (asyncio.CancelledError, Exception):
             if self._can_save:
@@ -68,12 +70,14 @@ class Loop:
         """Until it is done, the weights and the run folder belong to no one step."""
         self._can_save = False
         self._display.begin("training")
+        usage = await self._rollout.sampler.release()
         sampled, step, settings = time.perf_counter(), self.step + 1, self._recipe.train
         learnt = await self._updater.step(groups, settings.rate(step, self.last_step))
         trained = time.perf_counter()
         episodes.store(self._folder, "train", step, flat(groups))
-        times = {"rollout_s": sampled - started, "train_s": trained - sampled, "step_s": time.perf_counter() - started}
-        line = {"step": step} | summarize(groups) | learnt | {f"time/{name}": value for name, value in times.items()}
+        line = {"step": step} | summarize(groups) | learnt
+        times = sampled - started, trained - sampled, time.perf_counter() - started
+        line |= summarize_costs(*times, usage, learnt["flops/train"], self._peak_flops)
         self._folder.append_metrics(line)
         self.step, self._position = step, self._position + len(groups)
         self._display.step(line)

@@ -7,11 +7,9 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
-
 from strop.data.tasks import Task, Tasks
 from strop.learning.native import micro_batch_tokens, recomputes
-from strop.models.hardware import count_parameters, total_memory
+from strop.models.hardware import available_memory
 from strop.sampling.embedded import cache_capacity
 from strop.training.setup import Setup
 
@@ -21,11 +19,11 @@ log = logging.getLogger(__name__)
 def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[Task]) -> None:
     recipe, rules = setup.recipe, setup.rules
     settings, samples = recipe.train, recipe.rollout.samples_per_task
-    total, trained = count_parameters(setup.config, recipe.model)
+    total, trained = setup.footprint.parameters, setup.footprint.trained
     tasks = settings.total_tasks(len(train.all))
     episodes, updates = settings.tasks_per_step * samples, settings.updates_per_step
     per_update = " or ".join(map(str, sorted({episodes // updates, math.ceil(episodes / updates)})))
-    memory, available = _memory(setup, total, trained), total_memory(setup.device)
+    memory, available = _memory(setup), available_memory(setup.device)
     checkpoint = 12 * trained  # the weights and Adam's two moments, in fp32
     disk = checkpoint * (settings.keep_checkpoints + 1)  # a new one is written before an old one goes
     free = shutil.disk_usage(next(each for each in Path(recipe.output, "x").parents if each.exists())).free
@@ -66,24 +64,20 @@ def warn_of_dropped(tasks: Tasks) -> None:
         )
 
 
-def _memory(setup: Setup, total: int, trained: int) -> dict[str, int]:
+def _memory(setup: Setup) -> dict[str, int]:
     """In bytes, if every episode runs to its limits and nothing is shared."""
     recipe, rules, footprint = setup.recipe, setup.rules, setup.footprint
-    longest = min(rules.max_context_tokens, setup.longest_prompt + rules.max_turns * rules.params.max_tokens)
+    longest = min(rules.max_context_tokens, setup.longest_prompt + rules.most_sampled)
     step_tokens = recipe.train.tasks_per_step * recipe.rollout.samples_per_task * longest
-    pass_tokens = min(max(micro_batch_tokens(recipe.learner, setup.device), longest), step_tokens)
-    kept = (
-        footprint.recomputed_per_token
-        if recomputes(recipe.learner, pass_tokens, footprint, setup.device)
-        else footprint.activations_per_token
-    )
-    lora = recipe.model.lora
-    copies = 2 if recipe.algorithm.kl_weight and not lora else 1
+    pass_tokens = min(max(micro_batch_tokens(recipe.learner, footprint, setup.device), longest), step_tokens)
+    recomputed = recomputes(recipe.learner, pass_tokens, footprint)
+    activations = pass_tokens * (footprint.recomputed_per_token if recomputed else footprint.activations_per_token)
+    cache = min(step_tokens, cache_capacity(recipe.sampler, footprint)) * footprint.cache_per_token
+    copies = 2 if recipe.algorithm.kl_weight and not recipe.model.lora else 1
     return {
-        "weights": copies * total * setup.dtype.itemsize,
-        "optimizer": trained * (12 if lora or setup.dtype == torch.float32 else 16),
-        "activations": pass_tokens * kept,
-        "cache": min(step_tokens, cache_capacity(recipe.sampler, footprint, setup.device)) * footprint.cache_per_token,
+        "weights": copies * footprint.weights,
+        "optimizer": footprint.optimizer,
+        "activations or cache": max(activations, cache),
     }
 
 

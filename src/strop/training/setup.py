@@ -36,7 +36,7 @@ class Setup:
         self.device = choose_device(recipe.device)
         self.dtype = choose_dtype(recipe.model.dtype, self.device)
         self.config = files.load_config(self.model.path)
-        self.footprint = Footprint.of(self.config, self.dtype)
+        self.footprint = Footprint.of(self.config, recipe.model, self.device)
         self.tokenizer = files.load_tokenizer(self.model.path)
         tool_format = recipe.tool_format if recipe.tools else None
         self.chat = Chat(self.tokenizer, recipe.chat, tool_format, files.load_end_ids(self.model.path), today)
@@ -71,7 +71,15 @@ class Setup:
     def load_model(self, trained: Path | None = None, learns: bool = False) -> Model:
         settings = self.model if trained or learns else self.model.model_copy(update={"lora": None})
         vocabulary = self.chat.codec.vocabulary
-        return Model(settings, self.device, vocabulary, trained=trained, learns=learns, seed=self.recipe.seed)
+        return Model(
+            settings,
+            self.device,
+            vocabulary,
+            trained=trained,
+            learns=learns,
+            seed=self.recipe.seed,
+            footprint=self.footprint,
+        )
 
     def sampler(self, model: Model, contexts: int | None = None) -> EmbeddedSampler:
         """`contexts` keeps its cache to the size of so many full contexts."""
@@ -106,7 +114,7 @@ class Setup:
         tokens = self.recipe.rollout.max_context_tokens or min(_DEFAULT_CONTEXT_TOKENS, most or _DEFAULT_CONTEXT_TOKENS)
         if most and tokens > most:
             raise InputError(f"rollout.max_context_tokens is {tokens:,}, and the model was made for at most {most:,}")
-        if tokens > (capacity := cache_capacity(self.recipe.sampler, self.footprint, self.device)):
+        if tokens > (capacity := cache_capacity(self.recipe.sampler, self.footprint)):
             raise InputError(
                 f"sampler.cache_gb holds {capacity:,} tokens, less than one context of {tokens:,}. Raise it."
             )

@@ -1,4 +1,4 @@
-"""Metrics of a set of episodes."""
+"""Metrics of a set of episodes, and of what a step cost."""
 
 import math
 import statistics
@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from strop.episodes.episode import CallStatus, Episode, StopReason, scored
 from strop.runs.folder import Metrics
+from strop.sampling.sampler import Usage
 
 Groups = Sequence[Sequence[Episode]]
 
@@ -44,6 +45,24 @@ def summarize(groups: Groups) -> Metrics:
         "tools/truncated": sum(call.truncated for call in calls),
         "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),
         "tokens/flat": sum(episode.flat_tokens for episode in episodes),
+    }
+
+
+def summarize_costs(
+    rollout_s: float, train_s: float, step_s: float, sampler: Usage, train_flops: int, peak: float
+) -> Metrics:
+    return {
+        "time/step_s": step_s,
+        "time/rollout_s": rollout_s,
+        "time/sampler_s": sampler.seconds,
+        "time/waiting_s": rollout_s - sampler.seconds,
+        "time/train_s": train_s,
+        "time/store_s": step_s - rollout_s - train_s,
+        "tokens/recomputed": sampler.recomputed_tokens,
+        "flops/sampler": sampler.flops,
+        "utilization/step": (sampler.flops + train_flops) / step_s / peak,
+        "utilization/rollout": sampler.flops / rollout_s / peak,
+        "utilization/train": train_flops / train_s / peak,
     }
 
 

@@ -3,6 +3,7 @@
 import logging
 import math
 import statistics
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -38,11 +39,13 @@ class Updater:
     skips_in_a_row: int = 0
 
     async def step(self, groups: Groups, learning_rate: float) -> Metrics:
+        started = time.perf_counter()
         credited = [pair for group in groups for pair in zip(scored(group), credit.grpo(rewards(group)), strict=True)]
         count = min(self.updates_per_step, len(credited))
         shares = [credited[len(credited) * n // count : len(credited) * (n + 1) // count] for n in range(count)]
         batches = [await self._batch(share, after_update=n > 0) for n, share in enumerate(shares)]
         metrics: Metrics = {"groups/tied": sum(len(set(rewards(group))) < 2 for group in groups), "tokens/computed": 0}
+        metrics |= {"time/prepare_s": time.perf_counter() - started, "time/optimizer_s": 0.0, "flops/train": 0}
         means, norms = [], []
         for batch in batches:
             output = await self.learner.forward_backward(batch, partial(policy_loss, self.algorithm))
@@ -50,7 +53,13 @@ class Updater:
                 metrics |= await self._gap(batch, output.logprobs, [episode for episode, _ in credited])
             metrics["tokens/computed"] += output.computed_tokens
             means.append(output.means)
+            metrics["flops/train"] += output.flops
+            stepping = time.perf_counter()
             norms.append(self._watch(await self.learner.step(learning_rate)))
+            metrics["time/optimizer_s"] += time.perf_counter() - stepping
+        metrics["time/gradient_s"] = (
+            time.perf_counter() - started - metrics["time/prepare_s"] - metrics["time/optimizer_s"]
+        )
         sampled = _sampled_logprobs([episode for episode, _ in credited])
         return metrics | {
             **{name: _finite_mean([each.get(name, 0.0) for each in means]) for name in sorted({"loss"}.union(*means))},

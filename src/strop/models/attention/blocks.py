@@ -1,0 +1,173 @@
+"""Tree attention from torch's ordinary attention, for any device.
+
+Branches that share enough ancestors form a block, which reads their keys once under a mask. Others stay apart, so that
+the cost follows each one's own context. Blocks of about one shape are stacked into a single call.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from strop.models.attention.layout import Attend, Branch, Indices, depths
+
+Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
+"""Takes a layer's number and its new keys and values, and returns all that paths may point to."""
+
+
+@dataclass(frozen=True)
+class _Costs:
+    """In query-key pairs."""
+
+    call: int
+    max_rows: int
+    """Of a block. Short ones skip most of the keys that lie ahead of them."""
+    max_keys: int
+    """Of a stack, which copies them."""
+    fetch: int = 4
+    """For one key."""
+
+    def of(self, rows: int, keys: int) -> int:
+        return (rows + self.fetch) * keys
+
+
+_COSTS = {"cpu": _Costs(2_500, 256, 4096), "cuda": _Costs(500_000, 1024, 2**18)}
+
+
+@dataclass
+class _Block:
+    branches: list[Branch]
+    keys: Indices
+    """Sorted."""
+    rows: int
+    first_row: int
+
+
+class _Stack:
+    """Blocks padded to one shape. A padding row repeats a real one, and no row sees a padding key."""
+
+    def __init__(self, blocks: Sequence[_Block], device: torch.device) -> None:
+        self.count, self.height = len(blocks), max(block.rows for block in blocks)
+        width = max(len(block.keys) for block in blocks)
+        branches = [(block, branch) for block in blocks for branch in block.branches]
+        key_depths = np.full((len(branches), width), np.iinfo(np.int32).max, dtype=np.int32)
+        for number, (block, branch) in enumerate(branches):
+            key_depths[number, np.searchsorted(block.keys, branch.path)] = np.arange(len(branch.path))
+        heights = np.array([[block.rows] for block in blocks])
+        offsets = np.minimum(np.arange(self.height), heights - 1)
+        self.rows: Indices = (offsets + [[block.first_row] for block in blocks]).ravel()
+        own_rows = offsets + heights.cumsum()[:, None] - heights
+        row_branches = np.repeat(np.arange(len(branches)), [branch.rows for _, branch in branches])[own_rows]
+        row_depths = depths([branch for _, branch in branches])[own_rows].astype(np.int32)
+        keys = np.concatenate([np.resize(block.keys, width) for block in blocks])
+        self._keys, self._key_depths, self._row_branches, self._row_depths = (
+            torch.from_numpy(each).to(device) for each in (keys, key_depths, row_branches, row_depths)
+        )
+        self._masks: dict[int | None, Tensor] = {}
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float) -> Tensor:
+        group = query.shape[1] // key.shape[1]
+        # The heads that share a key become extra rows, so that it is read once for all of them.
+        folded = query.view(self.count, self.height, key.shape[1], group, -1).transpose(1, 2).flatten(2, 3)
+        keys, values = (
+            each.index_select(0, self._keys).unflatten(0, (self.count, -1)).transpose(1, 2) for each in (key, value)
+        )
+        mask = self._mask(window, group, query)
+        output: Tensor = torch.nn.functional.scaled_dot_product_attention(folded, keys, values, mask, scale=scale)
+        return torch.unflatten(output, 2, (self.height, group)).transpose(1, 2).reshape(*query.shape[:2], -1)
+
+    def _mask(self, window: int | None, group: int, like: Tensor) -> Tensor:
+        if (mask := self._masks.get(window)) is None:
+            back = self._row_depths[..., None] - self._key_depths[self._row_branches]
+            visible = ((back >= 0) & (back < window) if window else back >= 0).repeat_interleave(group, 1)[:, None]
+            mask = like.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
+            if mask.numel() <= 2**24:  # made once for all layers, unless a long context makes that too much to keep
+                self._masks[window] = mask
+        return mask
+
+
+class Blocks:
+    """Without a store, paths point to the rows of the pass itself."""
+
+    compiled: Literal["no", "per_shape", "any_shape"] = "no"
+
+    def __init__(self, branches: Sequence[Branch], device: torch.device, store: Store | None = None) -> None:
+        self._store = store
+        self.windows: set[int | None] = set()
+        """Those that layers have asked for."""
+        costs = _COSTS[device.type]
+        self._stacks = [_Stack(blocks, device) for blocks in _stacked(_blocks(branches, costs), costs)]
+        order = np.concatenate([stack.rows for stack in self._stacks])
+        _, way_back = np.unique(order, return_index=True)
+        self.positions, self._order, self._way_back = (
+            torch.from_numpy(each).to(device) for each in (depths(branches), order, way_back)
+        )
+
+    def at(self, layer: int) -> Attend:
+        return partial(self._attend, layer)
+
+    def _attend(
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float
+    ) -> Tensor:
+        self.windows.add(window)
+        if self._store:
+            key, value = self._store(layer, key, value)
+        queries = query.index_select(0, self._order).split([len(stack.rows) for stack in self._stacks])
+        # Not cuDNN's, which makes a new plan for every shape.
+        with (
+            sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+            if query.is_cuda
+            else contextlib.nullcontext()
+        ):
+            outputs = [
+                stack.attend(own, key, value, window, scale) for stack, own in zip(self._stacks, queries, strict=True)
+            ]
+        return torch.cat(outputs).index_select(0, self._way_back)
+
+
+def _blocks(branches: Sequence[Branch], costs: _Costs) -> list[_Block]:
+    blocks: list[_Block] = []
+    row = 0
+    for branch in _cut(branches, costs.max_rows):
+        row += branch.rows
+        own = np.sort(branch.path)
+        if blocks and (block := blocks[-1]).rows + branch.rows <= costs.max_rows:
+            new = own[block.keys.take(np.searchsorted(block.keys, own), mode="clip") != own]
+            apart = costs.of(block.rows, len(block.keys)) + costs.of(branch.rows, len(own))
+            if costs.of(block.rows + branch.rows, len(block.keys) + len(new)) <= apart:
+                block.branches.append(branch)
+                block.keys = np.sort(np.concatenate([block.keys, new]))
+                block.rows += branch.rows
+                continue
+        blocks.append(_Block([branch], own, branch.rows, row - branch.rows))
+    return blocks
+
+
+def _cut(branches: Sequence[Branch], max_rows: int) -> Iterator[Branch]:
+    for branch in branches:
+        length = len(branch.path)
+        for start in range(length - branch.rows, length, max_rows):
+            end = min(start + max_rows, length)
+            yield Branch(branch.path[:end], end - start)
+
+
+def _stacked(blocks: Sequence[_Block], costs: _Costs) -> list[list[_Block]]:
+    """A block joins a stack if the padding costs less than a call of its own."""
+    stacks: list[list[_Block]] = []
+    height = width = 0
+    for block in sorted(blocks, key=lambda block: (block.rows, len(block.keys)), reverse=True):
+        count, wider = len(stacks[-1]) if stacks else 0, max(width, len(block.keys))
+        apart = count * costs.of(height, width) + costs.of(block.rows, len(block.keys)) + costs.call
+        if count and (count + 1) * wider <= costs.max_keys and (count + 1) * costs.of(height, wider) <= apart:
+            stacks[-1].append(block)
+            width = wider
+        else:
+            stacks.append([block])
+            height, width = block.rows, len(block.keys)
+    return stacks

@@ -1,0 +1,56 @@
+"""Runs a model's own decoder layers with a pass's attention: as they are, compiled, or recomputed in backward."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from strop.errors import RunError, shorten
+from strop.models.attention.layout import Layout
+
+
+def take_over(network: nn.Module) -> int:
+    """From now on the network's forward pass needs the arguments `layout` and `recompute`. Returns how many layers."""
+    layers = [each for each in network.modules() if isinstance(each, GradientCheckpointingLayer)]
+    for index, layer in enumerate(layers):
+        layer.forward = partial(_run, layer, index)
+    return len(layers)
+
+
+def _run(layer: nn.Module, index: int, *args: Any, layout: Layout, recompute: bool, **kwargs: Any) -> Any:
+    # A layer is told nothing that depends on its number, so all of them share one compiled program.
+    forward = _forward if layout.compiled == "no" else compiled(_forward, any_shape=layout.compiled == "any_shape")
+    call = partial(forward, layer, attend=layout.at(index), **kwargs)
+    return checkpoint(call, *args, use_reentrant=False) if recompute else call(*args)
+
+
+def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+@cache
+def compiled(function: Callable[..., Any], any_shape: bool) -> Callable[..., Any]:
+    program = torch.compile(function, fullgraph=True, dynamic=None if any_shape else False)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with torch._dynamo.config.patch(recompile_limit=256):
+            return program(*args, **kwargs)
+
+    return call
+
+
+@contextlib.contextmanager
+def fast_kernels() -> Iterator[None]:
+    """They depend on a compiler and a driver, which can fail in many ways. All have the same cure."""
+    try:
+        yield
+    except (torch.OutOfMemoryError, RunError):
+        raise
+    except Exception as error:
+        cause = shorten(f"{type(error).__name__}: {error}", 1500)
+        raise RunError(f"The GPU's fast path failed. `model.kernels: plain` avoids it.\n{cause}") from error

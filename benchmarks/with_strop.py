@@ -2,27 +2,35 @@
 
 import json
 import random
+from pathlib import Path
 from typing import Any
 
-from workloads import LEARNING_RATE, MODEL, Workload
+from workloads import LEARNING_RATE, Span, Workload
 
 import strop
 
 
-def step_times(workload: Workload, steps: int, folder: str, **settings: Any) -> list[float]:
+def train(workload: Workload, steps: int, folder: str, **settings: Any) -> list[dict[str, Any]]:
+    """Returns each step's metrics."""
+
     def reward(episode: strop.Episode) -> float:
-        assert episode.sampled_tokens == workload.new_tokens
+        assert {len(turn.ids) for turn in episode.turns} == {workload.new_tokens}
         return random.random()
 
     rollout = {"samples_per_task": workload.samples_per_task, "max_tokens_per_turn": workload.new_tokens}
     recipe = {
-        "model": MODEL,
+        "model": workload.model,
         "data": {"train": lambda: [{"prompt": prompt} for prompt in workload.prompts(steps)]},
         "reward": reward,
-        "rollout": rollout | {"ignore_eos": True},
+        "rollout": rollout | {"ignore_eos": True} | settings.pop("rollout", {}),
         "train": {"steps": steps, "tasks_per_step": workload.tasks, "learning_rate": LEARNING_RATE},
-        "device": "cpu",
+        "device": workload.device,
         "output": folder,
     }
-    lines = (strop.train(recipe | settings) / "metrics.jsonl").read_text().splitlines()
-    return [json.loads(line)["time/step_s"] for line in lines]
+    return [json.loads(line) for line in (strop.train(recipe | settings) / "metrics.jsonl").read_text().splitlines()]
+
+
+def step_spans(workload: Workload, steps: int, folder: str) -> list[Span]:
+    lines = train(workload, steps, folder)
+    ends = [path.stat().st_mtime for path in sorted(Path(folder, "episodes").iterdir())]  # a step's last act
+    return [(end - line["time/step_s"], end) for line, end in zip(lines, ends, strict=True)]

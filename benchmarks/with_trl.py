@@ -4,33 +4,38 @@ import random
 import time
 from typing import Any
 
-from workloads import LEARNING_RATE, MODEL, Workload
+from workloads import LEARNING_RATE, Span, Workload
 
 
-def step_times(workload: Workload, steps: int, folder: str, micro_batch: int = 4, **settings: Any) -> list[float]:
+def step_spans(workload: Workload, steps: int, folder: str, micro_batch: int = 4, **settings: Any) -> list[Span]:
+    import torch
     from datasets import Dataset
     from transformers import TrainerCallback
     from trl import GRPOConfig, GRPOTrainer
 
-    times: list[float] = []
+    on_gpu = workload.device != "cpu"
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it makes a new plan for every length, which slows sampling
+    spans: list[Span] = []
 
     class Timer(TrainerCallback):
         def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
-            self.started = time.perf_counter()
+            self.started = time.time()
 
         def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-            times.append(time.perf_counter() - self.started)
+            if on_gpu:
+                torch.cuda.synchronize()
+            spans.append((self.started, time.time()))
 
     def reward(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
         assert {len(ids) for ids in completion_ids} == {workload.new_tokens}
         return [random.random() for _ in completion_ids]
 
     # TRL's defaults of bf16 and activation checkpointing are both much slower on a CPU.
-    fastest = {"bf16": False, "activation_checkpointing": False, "optim": "adamw_torch_fused"}
+    fastest = {"bf16": on_gpu, "activation_checkpointing": False, "optim": "adamw_torch_fused"}
     config = GRPOConfig(
         output_dir=folder,
-        use_cpu=True,
-        model_init_kwargs={"dtype": "float32"},
+        use_cpu=not on_gpu,
+        model_init_kwargs={"dtype": "bfloat16" if on_gpu else "float32"},
         max_steps=steps,
         learning_rate=LEARNING_RATE,
         num_generations=workload.samples_per_task,
@@ -45,5 +50,5 @@ def step_times(workload: Workload, steps: int, folder: str, micro_batch: int = 4
         **(fastest | settings),
     )
     data = Dataset.from_dict({"prompt": workload.prompts(steps)})
-    GRPOTrainer(MODEL, reward_funcs=reward, args=config, train_dataset=data, callbacks=[Timer()]).train()
-    return times
+    GRPOTrainer(workload.model, reward_funcs=reward, args=config, train_dataset=data, callbacks=[Timer()]).train()
+    return spans

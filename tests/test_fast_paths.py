@@ -25,7 +25,7 @@ from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam
 from strop.learning.packing import pack
 from strop.models import layers
-from strop.models.attention import flex
+from strop.models.attention import flex, paged
 from strop.models.attention.paged import Paged, make_plan
 from strop.runs.folder import RunFolder
 from strop.sampling.embedded import EmbeddedSampler
@@ -38,13 +38,16 @@ DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 needs_gpu = pytest.mark.skipif(DEVICE == "cpu", reason="needs a GPU")
 
 
-@pytest.fixture
-def compiler(monkeypatch):
+@pytest.fixture(
+    params=["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)] if DEVICE == "cpu" else ["inductor"]
+)
+def compiler(request, monkeypatch):
     """Counts compilations."""
-    counter = CompileCounterWithBackend("aot_eager" if DEVICE == "cpu" else "inductor")
+    counter = CompileCounterWithBackend(request.param)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend=counter))
     if DEVICE == "cpu":
         monkeypatch.setattr(Decoder, "_record", lambda self, step: step() or step)
+        monkeypatch.setattr(paged, "_splits", lambda rows: 1)  # the interpreter is slow
     torch.compiler.reset()
     layers.compiled.cache_clear()
     yield counter
@@ -197,7 +200,7 @@ def test_a_failure_of_the_fast_path_names_the_cure(model_folder, monkeypatch):
 
 @pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu), pytest.param("cpu", marks=pytest.mark.slow)])
 def test_a_model_with_random_weights_learns_to_call_a_tool(tmp_path, device):
-    """The secret is only in the tool's result, so a right answer takes a call. On a GPU this is the fast path, in bf16."""
+    """The secret is only in the tool's result, so a right answer takes a call. A GPU takes the fast path."""
     tiny.save_word_model(tmp_path / "model", ["<peek></peek>", "A", "B", "C"])
 
     class Secret:

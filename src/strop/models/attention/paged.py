@@ -79,8 +79,12 @@ def _partial_attention(
 
 @_partial_attention.register_fake
 def _allocate(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    # With few sequences, each is split further to keep the whole GPU busy.
-    parts = 2 * (16 if query.shape[0] <= 16 else 2)
+    parts = 2 * _splits(query.shape[0])
     return query.new_empty(parts, *query.shape, dtype=torch.float32), query.new_empty(
         parts, *query.shape[:2], dtype=torch.float32
     )
+
+
+def _splits(rows: int) -> int:
+    """With few sequences, each is split further to keep the whole GPU busy."""
+    return 16 if rows <= 16 else 2

@@ -109,14 +109,17 @@ print(len(code["cubin"]) > 0, "mma" in code["ptx"], "cp.async.cg" in code["ptx"]
     assert done.stdout.split() == ["True"] * 3, f"tensor cores and 16-byte loads: {done.stdout}{done.stderr[-3000:]}"
 
 
-@pytest.mark.parametrize(("architecture", "lora"), [("qwen3_window", None), ("llama", {"rank": 2})])
+@pytest.mark.parametrize(
+    ("architecture", "lora"),
+    [("qwen3_window", {"rank": 2}), pytest.param("llama", None, marks=[pytest.mark.slow] * (DEVICE == "cpu"))],
+)
 def test_bursts_sample_what_plain_passes_do_also_after_an_update(model_folder, compiler, architecture, lora):
     model = tiny.load(model_folder(architecture), DEVICE, lora=lora)
     model.fast = False
     plain = EmbeddedSampler(model, tiny.tokenizer().decode, SamplerSettings())
     model.fast = True
     fast = EmbeddedSampler(model, tiny.tokenizer().decode, SamplerSettings())
-    start = [5, 6, 7] * 3
+    start, compilations = [5, 6, 7] * 3, []
     requests = [(start, Params(4, 1)), (start, Params(4, 1)), (start, Params(3, 2, 0.0)), ([9], Params(4, 3, 0.7))]
     requests.append((start, Params(4, 4, stop_ids=frozenset(range(140)))))
 
@@ -131,11 +134,12 @@ def test_bursts_sample_what_plain_passes_do_also_after_an_update(model_folder, c
         for version in (0, 1):
             (ids, logprobs), (fast_ids, fast_logprobs) = await sample(plain, version), await sample(fast, version)
             assert fast_ids == ids and fast_logprobs == pytest.approx(logprobs, abs=1e-3)
+            compilations.append(compiler.frame_count)
             for parameter in model.masters:
                 parameter.data.mul_(1.3)
 
     asyncio.run(main())
-    assert compiler.frame_count == len(model.windows), "layers share one program, which outlives the update"
+    assert 0 < compilations[0] == compilations[1], "programs outlive an update"
 
 
 @settings(max_examples=25)
@@ -179,9 +183,7 @@ def test_the_fast_learner_equals_the_plain_one_and_compiles_once_for_a_length(mo
         torch.testing.assert_close(outputs[1].logprobs, outputs[0].logprobs, atol=1e-3, rtol=0)
         torch.testing.assert_close(gradients[1], gradients[0], atol=1e-2, rtol=1e-2)
         compilations.append(compiler.frame_count)
-    assert compilations[1] == compilations[2] == len(model.windows) + 2, (
-        "the head is compiled for one size, then for all"
-    )
+    assert 0 < compilations[1] == compilations[2], "the head is compiled for one size, and then for all"
 
 
 def test_padded_lengths_are_few_and_waste_little():

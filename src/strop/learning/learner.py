@@ -23,7 +23,7 @@ class LearnerSettings(Settings):
     micro_batch_tokens: PositiveInt | None = None
     """The most tree tokens in one pass. A longer sequence gets a pass to itself."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
-    """`auto` uses it in passes whose activations would take over a quarter of the device's memory."""
+    """`auto` uses it in passes whose activations would not fit otherwise."""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Checks and times the GPU path, with no download: python benchmarks/gpu.py
 
-It runs the GPU tests, the `grouped` workload beside TRL, one episode of 131,072 tokens, and a decode of 1,024 sequences.
+It runs the GPU tests, `grouped` beside TRL, episodes of 131,072 tokens, and a decode of 1,024 sequences.
 """
 
 import argparse
@@ -79,9 +79,8 @@ def overhead(model: str, device: str, shrink: int) -> None:
             with torch.profiler.profile(activities=activities) as profile:
                 await seconds(tokens)
             busy.append(sum(each.self_device_time_total for each in profile.key_averages()) / 1e6)
-        print(
-            f"a decode step takes {whole / steps * 1e3:.1f} ms, of which the GPU is idle for {1 - (busy[0] - busy[1]) / whole:.0%}"
-        )
+        idle = 1 - (busy[0] - busy[1]) / whole
+        print(f"a decode step takes {whole / steps * 1e3:.1f} ms, of which the GPU is idle for {idle:.0%}")
 
     asyncio.run(main())
 

@@ -19,5 +19,6 @@ if __name__ == "__main__":
                 each.take_turn()
     for size, each in zip(sizes, everyone, strict=True):
         print(
-            f"{size.tasks * size.samples_per_task:6} episodes: {each.step_s:5.1f} s a step, {each.peak_bytes / 1e9:.2f} GB at the peak"
+            f"{size.tasks * size.samples_per_task:6} episodes: {each.step_s:5.1f} s a step, "
+            f"{each.peak_bytes / 1e9:.2f} GB at the peak"
         )

@@ -92,13 +92,15 @@ def compare(workload: Workload, steps: int, micro_batches: list[int], trl_turn_s
     print(workload, f"with {psutil.cpu_count()} cores")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("strop", "trl", "torch", "transformers")))
     print(
-        f"{flops / 1e9:,.0f} GFLOP/s ({min(ceilings.flops) / 1e9:,.0f} to {max(ceilings.flops) / 1e9:,.0f}), {bytes_per_s / 1e9:,.0f} GB/s"
+        f"{flops / 1e9:,.0f} GFLOP/s ({min(ceilings.flops) / 1e9:,.0f} to {max(ceilings.flops) / 1e9:,.0f}), "
+        f"{bytes_per_s / 1e9:,.0f} GB/s"
     )
     print(f"{'':22}{'step, s':>9}{'x strop':>9}{'peak, GB':>10}{'warm-up, s':>12}")
     for each in everyone:
         warm_up = f"{each.times[0] - each.step_s:12.1f}" if steps > 1 else ""
         print(
-            f"{each.name:22}{each.step_s:9.1f}{each.step_s / everyone[0].step_s:9.2f}{each.peak_bytes / 1e9:10.2f}{warm_up}"
+            f"{each.name:22}{each.step_s:9.1f}{each.step_s / everyone[0].step_s:9.2f}"
+            f"{each.peak_bytes / 1e9:10.2f}{warm_up}"
         )
     floor = floor_s(workload, flops, bytes_per_s)
     print(f"{'floor':22}{floor:9.1f}{floor / everyone[0].step_s:9.2f}")

@@ -102,7 +102,11 @@ def test_an_outage_has_no_reward_even_if_the_agent_swallows_it(chat):
         except Exception:
             return
 
-    for agent in ("tool_loop", careless):
+    async def parallel(task, policy):
+        async with asyncio.TaskGroup() as group:
+            group.create_task(policy.run_tools(await policy.chat(policy.prompt)))
+
+    for agent in ("tool_loop", careless, parallel):
         episode, _ = play(chat, [hermes("down")], tools=[down], agent=agent)
         assert (episode.stop_reason, episode.reward) == ("outage", None)
 

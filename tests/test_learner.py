@@ -134,7 +134,10 @@ def test_a_gradient_that_is_not_finite_reaches_neither_weights_nor_optimizer():
     assert parameter.tolist() == pytest.approx([0.9, 0.9])
 
 
-@pytest.mark.parametrize(("architecture", "cause"), [("gemma2", "capped attention"), ("granite", "logits differ")])
+@pytest.mark.parametrize(
+    ("architecture", "cause"),
+    [("gemma2", "capped attention"), ("granite", "logits differ"), ("window_in_mask", "its windows")],
+)
 def test_a_model_that_would_be_computed_wrongly_is_refused(model_folder, architecture, cause):
     with pytest.raises(InputError, match=cause):
         tiny.load(model_folder(architecture))

@@ -9,10 +9,12 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import strop
 from strop.errors import InputError, RewardError, RunError
 from strop.learning import optimizer
+from strop.learning.native import NativeLearner
 from strop.runs.folder import RunFolder
 from strop.training.stopping import Stopped
 
@@ -165,3 +167,23 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "run.json").write_text('{"format_version": 99}')
     with pytest.raises(InputError, match="Upgrade strop"):
         strop.load_episodes(tmp_path)
+
+
+def test_a_failure_before_an_update_saves_the_last_step_and_diverged_weights_are_not_saved(
+    recipe, tmp_path, monkeypatch
+):
+    real, calls = NativeLearner._run, []
+
+    def out_of_memory_at_step_3(self, batch, loss):  # simulated
+        calls.append(batch)
+        if len(calls) == 3:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return real(self, batch, loss)
+
+    monkeypatch.setattr(NativeLearner, "_run", out_of_memory_at_step_3)
+    recipe = steps(recipe, 9, checkpoint_every_steps=10, keep_checkpoints=1)
+    with pytest.raises(RunError, match="micro_batch_tokens"):
+        strop.train(recipe)
+    with pytest.raises(RunError, match="diverged"):
+        strop.train(steps(recipe, 9, learning_rate=1e38))
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-000002"]

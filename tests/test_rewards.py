@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import signal
 
 import pytest
@@ -9,6 +10,7 @@ from strop.errors import RewardError
 from strop.rewards.exact_match import exact_match
 from strop.rewards.grader import Grader, RewardSettings
 from strop.rewards.math import math
+from strop.workers.code import find
 
 
 def grade(rewards, replies, answer="18"):
@@ -38,6 +40,9 @@ def grade(rewards, replies, answer="18"):
         ("\\boxed{\\{2, 1\\}}", "\\{1,2\\}"),
         ("<answer>18 dollars</answer>", "18"),
         ("It is -3", ["3", "-3"]),
+        ("#### Step 2: add\nSo it is 18", "18"),
+        ("#### Final Answer\n18", "18"),
+        ("\\boxed{5} or was it \\boxed{7", "5"),
     ],
 )
 def test_math_accepts_the_same_answer_in_other_words(reply, gold):
@@ -59,6 +64,7 @@ def test_math_accepts_the_same_answer_in_other_words(reply, gold):
         ("#### 18 million", "18"),
         ("\\boxed{18} no, \\boxed{19}", "18"),
         ("It is -18", "18"),
+        ("\\boxed{5 km}", "5 cm"),
         ("", "0"),
     ],
 )
@@ -132,3 +138,8 @@ def test_a_judge_that_is_down_leaves_the_episode_unscored():
 
     episodes = grade([judge], ["up", "down"])
     assert [(each.reward, each.stop_reason) for each in episodes] == [(1, "finished"), (None, "outage")]
+
+
+def test_a_partials_arguments_are_part_of_its_fingerprint():
+    first, same, other = (find(functools.partial(round, ndigits=n), "reward", {}).fingerprint() for n in (1, 1, 2))
+    assert first == same != other

@@ -242,3 +242,15 @@ def test_the_cost_of_attention_follows_each_sequences_own_context():
 
     assert keys_read([range(1000 * n, 1000 * n + 50) for n in range(8)] + [range(9000, 12000)]) == 8 * 50 + 3000
     assert keys_read([[*range(500), 1000 + n] for n in range(8)]) == 500 + 8
+
+
+def test_episodes_that_begin_with_parallel_turns_all_get_through_a_full_cache(model_folder):
+    async def episode(sampler, number):
+        with sampler.session(40) as generate:
+            return await asyncio.gather(*(generate([system] + [10 + number] * 20, Params(4)) for system in (3, 4)))
+
+    async def main():
+        sampler = sampler_for(tiny.load(model_folder()), cache_tokens=150)
+        return await asyncio.wait_for(asyncio.gather(*(episode(sampler, number) for number in range(6))), 60)
+
+    assert [len(turn.ids) for turns in asyncio.run(main()) for turn in turns] == [4] * 12

@@ -24,6 +24,7 @@ def run(tool, *episodes, **limits):
         episode = Episode({"number": number})
         async with toolbox.open(episode, toolbox.chosen(None)) as tools:
             texts = [(await tools.run([Request(*call)]))[0].text for call in calls]
+        assert episode.task == {"number": number}
         return [(call.status, text) for call, text in zip(episode.calls, texts, strict=True)]
 
     async def main():
@@ -136,7 +137,7 @@ def test_limits_are_shared_by_episodes_and_queueing_does_not_count_as_time():
 def test_a_class_keeps_state_for_one_episode_and_is_always_closed(tmp_path, in_process):
     class Notebook:
         def __init__(self, task):
-            self.number, self.lines = task["number"], []
+            self.number, self.lines = task.pop("number"), []
 
         def write(self, text: str) -> str:
             self.lines.append(text)

@@ -82,6 +82,10 @@ def test_an_earlier_run_is_a_model(recipe, tmp_path):
     assert [each.turns[0].logprobs for each in start] == [
         pytest.approx(each.turns[0].logprobs, abs=1e-3) for each in end
     ]
+    strop.train(recipe | {"model": {"path": recipe["model"], "lora": {}}, "train": recipe["train"] | {"steps": 5}})
+    assert not (first / "checkpoints/step-000003").exists(), "the first run has pruned what the second is built on"
+    second = second.rename(tmp_path / "moved")
+    assert strop.evaluate(second)["reward/mean"] == metrics(second)[-1]["eval/reward/mean"]
     export(checkpoints.choose(RunFolder(second), None), tmp_path / "exported")
     assert (
         strop.evaluate(recipe | {"model": str(tmp_path / "exported")})["reward/mean"]

@@ -16,6 +16,10 @@ class RewardError(RunError):
     """A bug in the user's reward."""
 
 
+class Diverged(RunError):
+    """The weights give outputs that are not finite."""
+
+
 class Outage(Exception):
     """Raise this in a tool, a reward or an agent when a service is down, so that the episode is not trained on."""
 

@@ -21,6 +21,7 @@ ARCHITECTURES = {
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "qwen3_window": ("qwen3", _WINDOW),
+    "window_in_mask": ("phimoe", {"sliding_window": 100, "num_local_experts": 2}),
     "gemma2": ("gemma2", {}),
     "granite": ("granite", {"logits_scaling": 4.0}),
 }

@@ -17,7 +17,11 @@ from strop.errors import InputError, shorten
 def base_of(path: str) -> str | None:
     """The model that an adapter's folder builds on. None for a whole model."""
     config = Path(path) / "adapter_config.json"
-    return json.loads(config.read_bytes())["base_model_name_or_path"] if config.is_file() else None
+    if not config.is_file():
+        return None
+    base = str(json.loads(config.read_bytes())["base_model_name_or_path"])
+    pinned = Path(path, "../../../base").resolve()  # a run's own copy, which moves with the run
+    return str(pinned) if Path(base).name == "base" and pinned.is_dir() else base
 
 
 def _whole(path: str) -> str:

@@ -3,6 +3,7 @@
 import functools
 import time
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -33,7 +34,9 @@ def has_fast_kernels(device: torch.device) -> bool:
 def available_memory(device: torch.device) -> int:
     """On a CPU it is all memory, so that budgets, and with them rounding, are the same in every run."""
     if device.type == "cpu":
-        return int(psutil.virtual_memory().total)
+        files = map(Path, ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"])  # a container's
+        limits = [int(text) for file in files if file.is_file() and (text := file.read_text().strip()).isdecimal()]
+        return min([int(psutil.virtual_memory().total), *limits])
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + unused)
 
@@ -80,8 +83,11 @@ class Footprint:
     @classmethod
     def of(cls, config: Any, settings: ModelSettings, device: torch.device) -> "Footprint":
         """To be called before the model is on its device."""
-        with torch.device("meta"):
-            network = AutoModelForCausalLM.from_config(config)
+        try:
+            with torch.device("meta"):
+                network = AutoModelForCausalLM.from_config(config)
+        except ValueError:
+            raise InputError(f"model: a {config.model_type} model is not a causal language model") from None
         linear = {name: each for name, each in network.base_model.named_modules() if isinstance(each, torch.nn.Linear)}
         trained = parameters = sum(each.numel() for each in network.parameters())
         if lora := settings.lora:

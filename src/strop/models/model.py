@@ -125,6 +125,10 @@ class Model:
         difference = float((ours - stock).norm() / stock.norm())
         if not difference < (1e-3 if self.dtype == torch.float32 else 0.2):
             raise InputError(f"{refusal}: over a token tree, its logits differ from transformers' by {difference:.1%}")
+        kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"]) - {"full_attention"}
+        is_local = getattr(config, "sliding_window", None) and kinds and getattr(config, "use_sliding_window", True)
+        if (is_local and probe.windows == {None}) or "chunked_attention" in kinds:  # further away than the probe sees
+            raise InputError(f"{refusal}: only its attention mask knows of its windows")
         self.windows = probe.windows
         return count
 

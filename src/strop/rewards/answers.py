@@ -1,6 +1,7 @@
 """Finds the final answer in a reply."""
 
 import re
+from collections.abc import Iterator
 
 # A minus counts only where it cannot be a hyphen or a subtraction.
 _NUMBER = re.compile(
@@ -9,14 +10,18 @@ _NUMBER = re.compile(
 )
 
 
-def marked_answer(text: str) -> str | None:
-    """What follows the last `\\boxed{`, `<answer>` or `####`, whichever comes last and is complete."""
-    found = []
-    if (start := text.rfind("\\boxed{")) >= 0 and (inside := _up_to_closing_brace(text[start + 7 :])) is not None:
-        found.append((start, inside))
+_HEADING = re.compile(r"\**(?:\d+\.\s+\**)?[^\W\d_]{2,}[\s:]+\S")
+
+
+def marked_answer(text: str, skip_headings: bool = False) -> str | None:
+    """What follows the last `\\boxed{`, `<answer>` or `####`, whichever comes last and is complete.
+
+    With `skip_headings`, a `####` that words follow is Markdown, not a mark.
+    """
+    found = list(_boxed(text))
     if (end := text.rfind("</answer>")) >= 0 and (start := text.rfind("<answer>", 0, end)) >= 0:
         found.append((start, text[start + 8 : end]))
-    if (start := text.rfind("####")) >= 0:
+    if (start := text.rfind("####")) >= 0 and not (skip_headings and _HEADING.match(text[start + 4 :].lstrip())):
         found.append((start, text[start + 4 :].lstrip().partition("\n")[0]))
     return max(found)[1].strip() if found else None
 
@@ -25,10 +30,10 @@ def numbers(text: str) -> list[str]:
     return _NUMBER.findall(text)
 
 
-def _up_to_closing_brace(text: str) -> str | None:
-    depth = 0
-    for brace in re.finditer(r"(?<!\\)[{}]", text):
-        depth += 1 if brace[0] == "{" else -1
-        if depth < 0:
-            return text[: brace.start()]
-    return None
+def _boxed(text: str) -> Iterator[tuple[int, str]]:
+    opened: list[re.Match[str]] = []
+    for brace in re.finditer(r"\\boxed\{|(?<!\\)[{}]", text):
+        if brace[0] != "}":
+            opened.append(brace)
+        elif opened and (start := opened.pop())[0] != "{":
+            yield start.start(), text[start.end() : brace.start()]

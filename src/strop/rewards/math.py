@@ -16,7 +16,7 @@ _WORDS = re.compile(r"(?:\s+[^\W\d_]{2,}[.,!']?(?:\s[aI](?=\s))?)*[.!]?")
 
 def math(reply: str, gold: Any) -> dict[str, Any]:
     """1 if the reply's marked answer, or else its last number, equals the gold value or one of a list of them."""
-    answer = marked_answer(reply)
+    answer = marked_answer(reply, skip_headings=True)
     if answer is None:
         answer = (numbers(reply) or [""])[-1]
     accepted = [str(each) for each in (gold if isinstance(gold, list) else [gold])]
@@ -33,7 +33,10 @@ def _equal(gold: str, answer: str) -> bool:
         return False
     gold, answer = gold.removesuffix("%").strip(), answer.removesuffix("%").strip()
     if (expected := _number(gold)) is not None and (given := _number(answer)) is not None:
-        return expected == given
+        units = {
+            found[1].lower().removesuffix("s") for each in (gold, answer) if (found := re.search(r"\s(\w+)", each))
+        }
+        return expected == given and len(units) < 2  # a unit may be left out, but not be another
     if _NOT_A_UNIT.findall(gold) != _NOT_A_UNIT.findall(answer):
         return False
     from strop.rewards.symbolic import same  # sympy takes a second to import, which only a worker should pay

@@ -3,6 +3,8 @@
 import contextlib
 import json
 import logging
+import os
+import shutil
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -67,6 +69,21 @@ def choose(run: RunFolder, step: int | None) -> Checkpoint:
     if step is not None and step not in paths:
         raise InputError(f"{run.path} has no checkpoint of step {step}. It has: {', '.join(map(str, paths))}.")
     return _open(paths[max(paths) if step is None else step])
+
+
+def pin_base(run: RunFolder, model: Path) -> Path:
+    """Keeps another run's checkpoint that this run starts from, since that run may go on and prune it."""
+
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copyfile(source, target)
+
+    with atomically(base := run.path / "base") as partial:
+        shutil.copytree(model, partial, copy_function=link)
+        remove(base)
+    return base
 
 
 def _open(path: Path) -> Checkpoint:

@@ -5,7 +5,7 @@ ones are not pushed out and computed again. The scheduler does that only when ep
 """
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -28,6 +28,9 @@ class Claim:
     start: int = 0
     shared: int = 0
     """Of its prompt, with the episode that started before it."""
+    is_waiting: bool = False
+    also_waiting: list[Request] = field(default_factory=list)
+    """Further turns that its agent asked for at once. They start with the first."""
 
 
 class Admission:
@@ -41,7 +44,11 @@ class Admission:
     def ask(self, claim: Claim, request: Request, cache: PrefixCache) -> bool:
         """Whether a turn may start at once. An episode's first one waits for `admit`."""
         if not (last := claim.latest):
-            self.waiting.append((claim, request))
+            if claim.is_waiting:
+                claim.also_waiting.append(request)
+            else:
+                self.waiting.append((claim, request))
+            claim.is_waiting = True
             return False
         request.known = min(_common(last, request), max(last.known, len(last.slots)))
         reuse(request, cache, {})
@@ -54,19 +61,17 @@ class Admission:
         room = cache.room - sum(map(self._owed, self._started)) if self.waiting else 0
         while self.waiting:
             claim, request = self.waiting[0]
-            if claim.latest:  # its agent asked for several turns at once
-                self.ask(claim, request, cache)
-            else:
-                before = next(reversed(self._started), None)
-                claim.start, claim.shared = (
-                    len(request.ids),
-                    _common(before.latest, request) if before and before.latest else 0,
-                )
-                if self._started and self._owed(claim) > room:
-                    break
-                room -= self._owed(claim)
-                claim.latest, self._started[claim] = request, None
-            admitted.append(self.waiting.popleft()[1])
+            before = next(reversed(self._started), None)
+            claim.start, claim.shared = (
+                len(request.ids),
+                _common(before.latest, request) if before and before.latest else 0,
+            )
+            if self._started and self._owed(claim) > room:
+                break
+            room -= self._owed(claim)
+            claim.latest, self._started[claim] = request, None
+            admitted += self.waiting.popleft()[1], *claim.also_waiting
+            claim.also_waiting = []
         return admitted
 
     def end_turn(self, claim: Claim, request: Request, cache: PrefixCache) -> None:

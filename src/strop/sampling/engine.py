@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from strop.errors import RunError
+from strop.errors import Diverged
 from strop.models.attention.blocks import Blocks
 from strop.models.layers import fast_kernels
 from strop.models.model import Model, policy_logprobs
@@ -124,7 +124,7 @@ class Engine:
 
     def _append(self, job: Job, token: int, logprob: float) -> None:
         if not math.isfinite(logprob):
-            raise RunError("The model's output is not finite: its weights are damaged, or training has diverged.")
+            raise Diverged("The model's output is not finite: its weights are damaged, or training has diverged.")
         params = job.params
         job.ids.append(token)
         job.logprobs.append(logprob)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import inspect
 import logging
 import math
@@ -122,7 +123,7 @@ async def _instance(provider: Provider, episode: Episode) -> AsyncIterator[Calle
     name = provider.code.name
     async with provider.pool.lease() as call:
         try:
-            made = await call(Job("__init__", (episode.task,) if provider.takes_task else ()))
+            made = await call(Job("__init__", (copy.deepcopy(episode.task),) if provider.takes_task else ()))
             if made.status in ("outage", "timeout"):
                 raise Outage(f"{name} did not start: {made.cause or 'it timed out'}")
             if made.status != "ok":

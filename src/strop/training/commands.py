@@ -37,15 +37,16 @@ def train(recipe: AnyRecipe) -> Path:
     recipe = _as_recipe(recipe)
     folder = RunFolder(Path(recipe.output))
     with _session() as display:
-        setup = Setup(recipe, resume.first_day(folder))
+        setup = Setup(recipe, folder)
         tasks, held_out = setup.tasks("train"), setup.tasks("eval")
         eval_tasks = setup.for_evaluation(held_out)
         with folder.lock():
             checkpoint = resume.find_checkpoint(folder, setup, tasks)
             show_plan(setup, tasks, held_out, eval_tasks)
+            resume.begin(folder, setup, tasks, checkpoint)
+            setup.pin_base(folder)
             model = setup.load_model(checkpoint.model if checkpoint else None, learns=True)
             rollout, updater = Rollout(setup, setup.sampler(model), display), _updater(setup, model)
-            resume.begin(folder, setup, tasks, checkpoint)
             loop = Loop(folder, rollout, updater, tasks, eval_tasks, checkpoint)
             try:
                 _with_workers(setup, loop.run)
@@ -70,7 +71,13 @@ def evaluate_weights(recipe: Recipe, run: RunFolder | None, step: int | None) ->
         raise InputError("Only a run folder has steps to choose from, and this is a recipe.")
     with _session() as display:
         checkpoint = checkpoints.choose(run, step) if run else None
-        setup = Setup(recipe, resume.first_day(run) if run else None)
+        if checkpoint and not recipe.model.lora:  # the model that it started from is not needed, and may be gone
+            recipe = recipe.model_copy(
+                update={"model": recipe.model.model_copy(update={"path": str(checkpoint.model)})}
+            )
+        setup = Setup(recipe, run)
+        if run:
+            resume.check_base(run, setup)
         warn_of_dropped(held_out := setup.tasks("eval"))
         tasks = setup.for_evaluation(held_out)
         weights = str(checkpoint.model) if checkpoint else setup.model.path

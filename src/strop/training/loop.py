@@ -9,7 +9,7 @@ import time
 from collections.abc import Sequence
 
 from strop.data.tasks import Task, Tasks
-from strop.errors import RunError
+from strop.errors import Diverged, RunError
 from strop.models.hardware import peak_flops
 from strop.runs import checkpoints, episodes
 from strop.runs.checkpoints import Checkpoint
@@ -39,7 +39,7 @@ class Loop:
         self._peak_flops = peak_flops(rollout.setup.device, rollout.setup.dtype)
         self._resumed, self._lines = resumed, folder.metrics()
         self.step, self._position = (resumed.step, resumed.position) if resumed else (0, 0)
-        self._saved_step, self._can_save = self.step, True
+        self._saved_step = self.step
         left = self._recipe.train.total_tasks(len(tasks.all), self.step, self._position) - self._position
         self._tasks = itertools.islice(tasks.order(self._recipe.seed, self._position), left)
         self.last_step = self.step + math.ceil(left / self._recipe.train.tasks_per_step)
@@ -58,8 +58,8 @@ class Loop:
                 started = time.perf_counter()
                 groups = await self._rollout.for_training(tasks, self.step + 1, self._position)
                 await to_the_end(self._learn(groups, started))
-        except (asyncio.CancelledError, Exception):
-            if self._can_save:
+        except (asyncio.CancelledError, Exception) as error:
+            if not self._updater.is_midway and not isinstance(error, Diverged):
                 with contextlib.suppress(RunError):  # the first failure is the one to report
                     await to_the_end(self._save())
             if self._saved_step:
@@ -67,8 +67,6 @@ class Loop:
             raise
 
     async def _learn(self, groups: Groups, started: float) -> None:
-        """Until it is done, the weights and the run folder belong to no one step."""
-        self._can_save = False
         self._display.begin("training")
         usage = await self._rollout.sampler.release()
         sampled, step, settings = time.perf_counter(), self.step + 1, self._recipe.train
@@ -84,7 +82,7 @@ class Loop:
         self._warn_if_idle(line)
         if step % settings.checkpoint_every_steps == 0 or step == self.last_step:
             await self._save()
-        self._can_save = True
+        self._updater.is_midway = False
 
     async def _evaluate_if_due(self) -> None:
         every = self._recipe.eval.every_steps

@@ -3,7 +3,8 @@
 import importlib.metadata
 import logging
 import platform
-from datetime import UTC, date, datetime
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 import yaml
@@ -13,7 +14,7 @@ from strop.errors import InputError, shorten
 from strop.models.files import fingerprint
 from strop.runs import checkpoints
 from strop.runs.checkpoints import Checkpoint
-from strop.runs.files import write_text
+from strop.runs.files import remove, write_text, writing
 from strop.runs.folder import RunFolder
 from strop.training.recipe_files import as_plain
 from strop.training.setup import Setup
@@ -21,11 +22,6 @@ from strop.training.setup import Setup
 log = logging.getLogger(__name__)
 
 _PACKAGES = ("strop", "torch", "transformers", "tokenizers", "peft", "math-verify")
-
-
-def first_day(folder: RunFolder) -> date:
-    """The date that a chat template is told, on every day of the run."""
-    return datetime.fromisoformat(folder.info()["created"]).date() if folder.exists else datetime.now(UTC).date()
 
 
 def find_checkpoint(folder: RunFolder, setup: Setup, tasks: Tasks) -> Checkpoint | None:
@@ -53,11 +49,21 @@ def begin(folder: RunFolder, setup: Setup, tasks: Tasks, checkpoint: Checkpoint 
         log.info("Resuming from step %d.%s", checkpoint.step, "".join(f"\n  {change}" for change in changes))
     if folder.exists and (aside := folder.set_aside(checkpoint.step + 1 if checkpoint else 0)):
         log.info("Metrics and episodes that no checkpoint covers were moved to %s", aside)
+    if not checkpoint:
+        with writing(folder.path):
+            if Path(setup.model.path) != (folder.path / "base").resolve():
+                remove(folder.path / "base")  # of a start that came to nothing
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
     start = {"time": now, "step": checkpoint.step if checkpoint else 0, "versions": versions, "changes": changes}
     current = {"identity": identity, "recipe": recipe, "dropped_rows": {"overlong": tasks.dropped}}
     folder.write_info({"created": info["created"], **current, "starts": [*info["starts"], start]})
     write_text(folder.path / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+
+
+def check_base(folder: RunFolder, setup: Setup) -> None:
+    """An adapter means nothing on other weights than those it was trained on."""
+    if setup.model.lora and fingerprint(setup.model.path) != folder.info()["identity"]["model"]["path"]:
+        raise InputError(f"model: {setup.model.path} no longer has the weights that {folder.path} was trained on")
 
 
 def note_reward_failure(folder: RunFolder) -> None:

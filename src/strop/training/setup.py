@@ -2,7 +2,7 @@
 
 import random
 from dataclasses import replace
-from datetime import date
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Literal
 
@@ -26,13 +26,19 @@ _DEFAULT_CONTEXT_TOKENS = 4096
 
 
 class Setup:
-    def __init__(self, recipe: Recipe, today: date | None = None) -> None:
+    def __init__(self, recipe: Recipe, run: RunFolder | None = None) -> None:
+        """`run` is the folder that is to be trained in, or evaluated."""
         self.recipe = recipe
+        info = run.info() if run and run.exists else None
+        today = datetime.fromisoformat(info["created"]).date() if info else datetime.now(UTC).date()
         agent, toolbox = find_agent(recipe.agent), Toolbox(recipe.tools)
         grader = Grader(recipe.reward, recipe.data.answer_field)
-        self.model = recipe.model
-        if (earlier := RunFolder(Path(recipe.model.path))).exists:
-            self.model = recipe.model.model_copy(update={"path": str(checkpoints.choose(earlier, None).model)})
+        self.model, self._is_from_a_run = recipe.model, False
+        if run and info and info["recipe"]["model"]["path"] == recipe.model.path and (run.path / "base").is_dir():
+            self._use_weights(run.path / "base")
+        elif (earlier := RunFolder(Path(recipe.model.path))).exists:
+            self._use_weights(checkpoints.choose(earlier, None).model)
+            self._is_from_a_run = True
         self.device = choose_device(recipe.device)
         self.dtype = choose_dtype(recipe.model.dtype, self.device)
         self.config = files.load_config(self.model.path)
@@ -55,6 +61,13 @@ class Setup:
         temperature = params.temperature if settings.temperature is None else settings.temperature
         params = replace(params, temperature=temperature, top_p=settings.top_p, top_k=settings.top_k)
         return replace(self.rules, params=params)
+
+    def pin_base(self, run: RunFolder) -> None:
+        if self._is_from_a_run:
+            self._use_weights(checkpoints.pin_base(run, Path(self.model.path)))
+
+    def _use_weights(self, folder: Path) -> None:
+        self.model = self.model.model_copy(update={"path": str(folder.resolve())})
 
     def tasks(self, split: Literal["train", "eval"]) -> Tasks:
         return Tasks(self.recipe.data, split, self._accept)

@@ -37,6 +37,8 @@ class Updater:
     updates_per_step: int
     max_gap: float
     skips_in_a_row: int = 0
+    is_midway: bool = False
+    """Set when the weights begin to change. Until the loop has recorded the step, they must not be saved."""
 
     async def step(self, groups: Groups, learning_rate: float) -> Metrics:
         started = time.perf_counter()
@@ -54,7 +56,7 @@ class Updater:
             metrics["tokens/computed"] += output.computed_tokens
             means.append(output.means)
             metrics["flops/train"] += output.flops
-            stepping = time.perf_counter()
+            stepping, self.is_midway = time.perf_counter(), True
             norms.append(self._watch(await self.learner.step(learning_rate)))
             metrics["time/optimizer_s"] += time.perf_counter() - stepping
         metrics["time/gradient_s"] = (

@@ -1,10 +1,12 @@
 """Finds the user's functions and classes, and gives them a form that travels to a worker."""
 
 import ast
+import functools
 import hashlib
 import importlib
 import importlib.util
 import inspect
+import json
 import linecache
 import sys
 import textwrap
@@ -56,16 +58,26 @@ class UserCode:
 
     def fingerprint(self) -> str:
         """Changes with the code, though not with its comments, layout or place."""
-        if isinstance(self.home, SourceFile):
-            text = _used_by(self.name, ast.parse(self.home.text))
-        elif getattr(self.home, "__module__", "").startswith("strop."):
+        if getattr(self.home, "__module__", "").startswith("strop.rewards"):
             return self.name
-        else:
-            try:
-                text = ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(self.home))))
-            except (OSError, TypeError, SyntaxError):
-                return self.name
+        text = (
+            _used_by(self.name, ast.parse(self.home.text)) if isinstance(self.home, SourceFile) else _code_of(self.home)
+        )
         return f"{self.name} (code {hashlib.sha256(text.encode()).hexdigest()[:12]})"
+
+
+def _code_of(target: Any) -> str:
+    """As much of a Python object's code and arguments as is the same in every process."""
+    if isinstance(target, functools.partial):
+        arguments = json.dumps([target.args, target.keywords], default=lambda each: type(each).__name__, skipkeys=True)
+        return _code_of(target.func) + arguments
+    target = target if inspect.isroutine(target) or inspect.isclass(target) else type(target)
+    try:
+        if target.__module__ != "__main__" and target.__qualname__.isidentifier():
+            return _used_by(target.__name__, ast.parse(inspect.getsource(sys.modules[target.__module__])))
+        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(target))))
+    except (OSError, TypeError, SyntaxError, KeyError):
+        return ""
 
 
 def _used_by(name: str, module: ast.Module) -> str:

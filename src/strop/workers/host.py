@@ -33,6 +33,8 @@ class Outcome:
 
 
 def is_outage(error: BaseException | None) -> bool:
+    if isinstance(error, BaseExceptionGroup):
+        return all(is_outage(each) for each in error.exceptions if isinstance(each, Exception | BaseExceptionGroup))
     # HTTP clients wrap a refused connection in exceptions of their own, so look along the chain.
     for _ in range(10):
         if error is None or isinstance(error, Outage | ConnectionError):

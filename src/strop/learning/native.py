@@ -19,7 +19,7 @@ from strop.models.hardware import Footprint
 from strop.models.layers import compiled, fast_kernels
 from strop.models.model import Model, policy_logprobs
 
-_CHUNK_LOGITS = {"cpu": 2**25, "cuda": 2**29}
+_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**29}
 
 
 def micro_batch_tokens(settings: LearnerSettings, footprint: Footprint, device: torch.device) -> int:

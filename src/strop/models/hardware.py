@@ -1,6 +1,8 @@
 """Chooses the device and the dtype, and works out what a model needs of them."""
 
+import ctypes
 import functools
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,6 +41,12 @@ def available_memory(device: torch.device) -> int:
         return min([int(psutil.virtual_memory().total), *limits])
     unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return int(torch.cuda.mem_get_info(device)[0] + unused)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what is freed, in pieces that the next phase's tensors may not fit."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
 
 
 def synchronize(device: torch.device) -> None:

@@ -16,7 +16,7 @@ from strop.errors import InputError
 from strop.models import files, layers
 from strop.models.attention.blocks import Blocks
 from strop.models.attention.layout import NAME, Branch, Indices, Layout
-from strop.models.hardware import Footprint, choose_dtype, has_fast_kernels
+from strop.models.hardware import Footprint, choose_dtype, has_fast_kernels, return_freed_memory
 from strop.models.linear import drop_packed, pack_for_inference
 from strop.models.settings import LoraSettings, ModelSettings
 
@@ -87,6 +87,8 @@ class Model:
     def forget_copies(self) -> None:
         """Frees what was derived from the weights for sampling. It must be called once they have changed."""
         drop_packed(self.network)
+        if self.device.type == "cpu":
+            return_freed_memory()
 
     def without_adapter(self) -> "Model":
         """The frozen model under the LoRA adapter, on the same tensors."""

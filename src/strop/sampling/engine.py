@@ -52,8 +52,8 @@ class Engine:
         """Forgets all attention state. The requests compute theirs again."""
         for request in requests:
             request.release(self.cache)
-        self._model.forget_copies()
         self.cache, self.version = PrefixCache(self.cache.capacity), version
+        self._model.forget_copies()
 
     @torch.inference_mode()
     def step(self, jobs: Sequence[Job], paused: Collection[Request]) -> None:

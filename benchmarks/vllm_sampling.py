@@ -1,6 +1,6 @@
 """The sampling of `grouped`, beside a vLLM server on this machine: python benchmarks/vllm_sampling.py PORT
 
-The two take turns on the same prompts, and both return log-probabilities. docs/performance.md says how to start vLLM.
+The two take turns on the same prompts, and both return log-probabilities.
 """
 
 import argparse

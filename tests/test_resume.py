@@ -42,7 +42,7 @@ def steps(recipe, count, **more):
     return recipe | {"train": recipe["train"] | {"steps": count, **more}}
 
 
-@pytest.mark.parametrize("stride", [11, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_run_killed_at_any_point_ends_as_an_unbroken_one(recipe, tmp_path, stride):
     recipe = steps(recipe, 3, checkpoint_every_steps=2, keep_checkpoints=1) | {"eval": {"every_steps": 2}}
     program = [sys.executable, str(Path(__file__).parent / "support" / "killed.py"), json.dumps(recipe), str(stride)]

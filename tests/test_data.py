@@ -35,6 +35,7 @@ def numbered(count, name="n"):
         ("a.json", json.dumps(ROWS, indent=2).encode("utf-8-sig")),
         ("a.json", LINES.encode()),
         ("a.csv", CSV.encode()),
+        ("a.csv", ("sep=,\n" + CSV.replace('",1', '", 1')).encode()),
         (
             "a.csv",
             '\ufeffprompt;answer\r\n"Größe, bitte; danke";1\r\n\r\n"Two\nlines, ""quoted""";007\r\n;\r\n'.encode(),

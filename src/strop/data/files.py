@@ -5,6 +5,7 @@ import csv
 import io
 import itertools
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -86,8 +87,11 @@ def _json(path: Path) -> Rows:
 def _table(path: Path) -> Rows:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
     first = next((line for line in _lines(path) if line.strip()), "")
-    delimiter = max(",;\t", key=lambda each: len(next(csv.reader([first], delimiter=each), [])))
-    reader = csv.reader(_lines(path), delimiter="\t" if path.suffix.lower() == ".tsv" else delimiter, strict=True)
+    declared = re.fullmatch(r"sep=(.)\r?\n", first)  # Excel's way to name the separator
+    likeliest = max(",;\t", key=lambda each: len(next(csv.reader([first], delimiter=each), [])))
+    delimiter = declared[1] if declared else "\t" if path.suffix.lower() == ".tsv" else likeliest
+    lines = ("\n" if declared and number == 0 else line for number, line in enumerate(_lines(path)))
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
     place = f"{path.name} line 1"
     try:

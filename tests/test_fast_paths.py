@@ -212,14 +212,17 @@ def test_a_model_with_random_weights_learns_to_call_a_tool(tmp_path, device):
         async def peek(self) -> str:
             return self.answer
 
+    async def reward(episode):  # a lucky guess earns nothing
+        return bool(episode.calls) and episode.reply[:1] == episode.task["answer"]
+
     recipe = {
         "model": str(tmp_path / "model"),
         "data": {"train": lambda: [{"prompt": "?", "answer": answer} for answer in "ABC"]},
         "tools": [Secret],
         "tool_format": "tags",
-        "reward": {"use": lambda episode: episode.reply[:1] == episode.task["answer"], "in_process": True},
+        "reward": reward,
         "rollout": {"samples_per_task": 32, "max_turns": 2, "max_tokens_per_turn": 3},
-        "train": {"steps": 60, "tasks_per_step": 3, "learning_rate": 2e-3, "checkpoint_every_steps": 100},
+        "train": {"steps": 80, "tasks_per_step": 3, "learning_rate": 2e-3, "checkpoint_every_steps": 100},
         "device": device,
         "output": str(tmp_path / "run"),
     }

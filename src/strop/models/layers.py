@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from strop.errors import RunError, shorten
 from strop.models.attention.layout import Layout
+
+_aten = torch.ops.aten
+_COSTLY = [_aten.mm.default, _aten.addmm.default, _aten._scaled_dot_product_flash_attention_for_cpu.default]
 
 
 def take_over(network: nn.Module) -> int:
@@ -26,7 +29,13 @@ def _run(layer: nn.Module, index: int, *args: Any, layout: Layout, recompute: bo
     # A layer is told nothing that depends on its number, so all of them share one compiled program.
     forward = _forward if layout.compiled == "no" else compiled(_forward, any_shape=layout.compiled == "any_shape")
     call = partial(forward, layer, attend=layout.at(index), **kwargs)
-    return checkpoint(call, *args, use_reentrant=False) if recompute else call(*args)
+    if recompute:
+        return checkpoint(call, *args, use_reentrant=False)
+    if layout.compiled == "no" and layout.positions.is_cpu and torch.is_grad_enabled():
+        # Norms and activations are quicker to compute again than their memory is to get from the system.
+        keep_costly = partial(create_selective_checkpoint_contexts, _COSTLY)
+        return checkpoint(call, *args, use_reentrant=False, context_fn=keep_costly)
+    return call(*args)
 
 
 def _forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -23,10 +23,14 @@ WORKLOAD, TURNS, RESULT_TOKENS = Workload(tasks=4, samples_per_task=8, prompt_to
 EPISODES = WORKLOAD.tasks * WORKLOAD.samples_per_task
 
 
-def delays(seed: int | None) -> list[list[float]]:
+def delay(rng: random.Random) -> float:
     """Lognormal, with a median of 1 s and a sigma of 1.5, capped at 30 s."""
+    return min(rng.lognormvariate(0, 1.5), 30)
+
+
+def delays(seed: int | None) -> list[list[float]]:
     rng = random.Random(seed)
-    draws = [[min(rng.lognormvariate(0, 1.5), 30) for _ in range(TURNS - 1)] for _ in range(EPISODES)]
+    draws = [[delay(rng) for _ in range(TURNS - 1)] for _ in range(EPISODES)]
     return draws if seed is not None else [[0.0] * (TURNS - 1)] * EPISODES
 
 

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 
@@ -45,3 +46,31 @@ def recipe(model_folder, tmp_path):
         "device": "cpu",
         "output": str(tmp_path / "run"),
     }
+
+
+@pytest.fixture(scope="session")
+def teacher(model_folder, tmp_path_factory):
+    """Returns a run in which the tiny model has learnt by heart to answer every prompt with one text."""
+    from support import tiny
+
+    import strop
+
+    @functools.cache
+    def run(answer):
+        rows = [
+            {"messages": [{"role": "user", "content": f"Say {n}"}, {"role": "assistant", "content": answer}]}
+            for n in range(12)
+        ]
+        template = tmp_path_factory.mktemp("teacher") / "plain.jinja"
+        template.write_text(tiny.template("qwen2_5"))
+        recipe = {
+            "model": model_folder(),
+            "algorithm": "sft",
+            "data": {"train": lambda: rows},
+            "chat": {"template": str(template)},
+            "train": {"steps": 30, "tasks_per_step": 4, "learning_rate": 0.01, "checkpoint_every_steps": 99},
+            "output": str(template.parent / "run"),
+        }
+        return str(strop.train(recipe))
+
+    return run

@@ -74,6 +74,18 @@ def test_check_needs_no_weights_and_shows_a_row_as_the_model_sees_it(strop, reci
         assert (status, message in said) == (2, True), said
 
 
+def test_sft_and_its_check(strop, model_folder):
+    Path("talk.csv").write_text(
+        'messages\n"[{""role"": ""user"", ""content"": ""Hi""}, {""role"": ""assistant"", ""content"": ""Ho""}]"\n'
+    )
+    Path("cold.yaml").write_text(f"model: {model_folder()}\ndata: {{train: talk.csv}}\n")
+    status, _, said = strop("check", "cold.yaml", "algorithm=sft")
+    assert status == 0 and "Hi<|im_end|>\n<|im_start|>assistant\n⟦<think>\n\n</think>\n\nHo<|im_end|>⟧" in said
+    status, _, said = strop("sft", "cold.yaml")
+    assert status == 0 and "step 1/1  loss " in said and strop("export", "runs/cold", "out")[0] == 0
+    assert strop("sft", "calculator", "algorithm=rloo")[0] == strop("eval", "runs/cold")[0] == 2
+
+
 def test_the_starter_project_checks_and_is_never_overwritten(strop):
     assert strop("init", "project")[0] == 0
     status, _, said = strop("check", "project/recipe.yaml")
@@ -89,7 +101,7 @@ def test_the_live_view_shows_progress_and_prints_a_models_text_harmlessly():
         display.start(0, 4)
         display.begin("sampling", 8)
         display.advance()
-        display.step({"step": 1, "time/step_s": 60.0} | summarize([[episode]]))
+        display.step({"step": 1, "entropy": 1.0, "time/step_s": 60.0} | summarize([[episode]]), 4)
         display.episode("Before", episode)
     for text in ("step 1/4", "0:03:00 left", "1/8 episodes", "tool use", "finished 1", "[bold]\\x1b]0;title\\x07"):
         assert text in screen.getvalue()

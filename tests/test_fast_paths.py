@@ -180,7 +180,7 @@ def test_the_fast_learner_equals_the_plain_one_and_compiles_once_for_a_length(mo
                 outputs.append(asyncio.run(learner.forward_backward(batch, lambda tokens: {"loss": tokens["logprob"]})))
             gradients.append([each.grad for each in model.masters])
             model.network.zero_grad()
-        torch.testing.assert_close(outputs[1].logprobs, outputs[0].logprobs, atol=1e-3, rtol=0)
+        torch.testing.assert_close(outputs[1].values, outputs[0].values, atol=1e-3, rtol=0)
         torch.testing.assert_close(gradients[1], gradients[0], atol=1e-2, rtol=1e-2)
         compilations.append(compiler.frame_count)
     assert 0 < compilations[1] == compilations[2], "the head is compiled for one size, and then for all"

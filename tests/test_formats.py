@@ -87,11 +87,11 @@ def test_deep_nesting_is_a_malformed_call():
 @pytest.mark.parametrize(
     ("text", "inside", "expected"),
     [
-        ("6*7=42</think>It is 42.", True, ("6*7=42", "It is 42.", False)),
-        ("<think>\na\n</think>\n\nb", False, ("a", "b", False)),
-        ("<think>a</think>b <think>c</think>d", False, ("a\nc", "b d", False)),
-        ("<think>never closed <say>", False, ("never closed <say>", "", True)),
-        ("<say><think>x</think></say>", False, (None, "<say><think>x</think></say>", False)),
+        ("6*7=42</think>It is 42.", True, ("6*7=42", "It is 42.")),
+        ("<think>\na\n</think>\n\nb", False, ("a", "b")),
+        ("<think>a</think>b <think>c</think>d", False, ("a\nc", "b d")),
+        ("<think>never closed <say>", False, ("never closed <say>", "")),
+        ("<say><think>x</think></say>", False, (None, "<say><think>x</think></say>")),
     ],
 )
 def test_reasoning_is_separated(text, inside, expected):

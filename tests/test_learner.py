@@ -15,7 +15,7 @@ from strop.learning import native
 from strop.learning.learner import Batch, LearnerSettings
 from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam, Optimizer
-from strop.learning.packing import pack
+from strop.learning.packing import pack, pack_cheaply
 
 cached_model = functools.cache(tiny.load)
 
@@ -26,7 +26,8 @@ def stock_model(folder, device):
 
 
 def mixed_loss(tokens):
-    return {"loss": tokens["weight"] * tokens["logprob"] + 0.1 * tokens["raw_logprob"] ** 2}
+    loss = tokens["weight"] * tokens["logprob"] + 0.1 * tokens["raw_logprob"] ** 2 + 0.1 * tokens["entropy"]
+    return {"loss": loss + tokens["collision"] + 0.1 * tokens["raw_top_logprobs"].sum(1), "logprob": tokens["logprob"]}
 
 
 def gradients(network):
@@ -56,6 +57,12 @@ def test_packing_cuts_between_groups_rather_than_through_one():
     assert [len(micro.ids) for micro in pack(batch, 70)] == [40, 40, 40]
 
 
+def test_a_larger_budget_is_taken_only_for_a_prefix_that_would_be_computed_many_times():
+    for common, sizes in ((0, [40, 40, 40]), (30, [150])):
+        batch = [trees.simple([1] * common + [task] * 20, [10 + n] * 6) for task in range(3, 6) for n in range(4)]
+        assert [len(micro.ids) for micro in pack_cheaply(batch, [70, 280])] == sizes
+
+
 @pytest.mark.parametrize("device", tiny.DEVICES)
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "qwen3", "qwen3_window"])
 @settings(max_examples=15)
@@ -68,20 +75,27 @@ def test_the_trees_gradient_is_that_of_a_flat_batch(
     weights = torch.randn(sum(sampled for _, sampled in rows), generator=torch.Generator().manual_seed(0))
     layout = LearnerSettings(micro_batch_tokens=budget, activation_checkpointing=recompute)
     learner = NativeLearner(model, layout, Adam(), temperature)
-    output = asyncio.run(learner.forward_backward(Batch(batch, {"weight": weights}, len(weights)), mixed_loss))
+    top_ids = torch.randint(tiny.VOCABULARY, (len(weights), 2), generator=torch.Generator().manual_seed(0))
+    columns, denominators = {"weight": weights, "top_ids": top_ids}, torch.full_like(weights, len(weights))
+    output = asyncio.run(learner.forward_backward(Batch(batch, columns, denominators), mixed_loss))
 
     width = max(len(ids) for ids, _ in rows)
     padded = torch.tensor([ids + [0] * (width - len(ids)) for ids, _ in rows], device=device)
     trained = torch.tensor([[len(ids) - sampled <= n < len(ids) for n in range(1, width)] for ids, sampled in rows])
     logits, targets = stock(padded, attention_mask=padded > 0).logits[:, :-1][trained], padded[:, 1:][trained][:, None]
-    logprob = (logits[:, : tiny.VOCABULARY] / temperature).log_softmax(-1).gather(1, targets)[:, 0]
-    raw = logits.log_softmax(-1).gather(1, targets)[:, 0]
-    loss = mixed_loss({"weight": weights.to(device), "logprob": logprob, "raw_logprob": raw})["loss"].mean()
+    policy, raw = (
+        torch.distributions.Categorical(logits=logits[:, : tiny.VOCABULARY] / temperature),
+        logits.log_softmax(-1),
+    )
+    logprob = policy.log_prob(targets[:, 0])
+    outputs = {"logprob": logprob, "entropy": policy.entropy(), "collision": policy.probs.square().sum(1)}
+    outputs |= {"raw_logprob": raw.gather(1, targets)[:, 0], "raw_top_logprobs": raw.gather(1, top_ids.to(device))}
+    loss = mixed_loss({"weight": weights.to(device)} | outputs)["loss"].mean()
     loss.backward()
 
     ours, theirs = gradients(model.network), gradients(stock)
-    torch.testing.assert_close(output.logprobs, logprob.detach().cpu(), atol=1e-4, rtol=0)
-    assert output.means["loss"] == pytest.approx(loss.item(), abs=1e-4)
+    torch.testing.assert_close(output.values["logprob"], logprob.detach().cpu(), atol=1e-4, rtol=0)
+    assert output.values["loss"].mean().item() == pytest.approx(loss.item(), abs=1e-4)
     torch.testing.assert_close(ours, theirs, atol=5e-5, rtol=1e-3)
 
 
@@ -92,7 +106,7 @@ def test_sequences_longer_than_an_attention_block_match_too(model_folder):
         learner = NativeLearner(cached_model(folder), LearnerSettings(micro_batch_tokens=2000), Adam(), 1.0)
         flat = [tiny.stock_logprobs(stock_model(folder, "cpu"), each.ids(1), 1.0)[699:] for each in batch]
         output = asyncio.run(learner.forward(Batch(batch)))
-        torch.testing.assert_close(output.logprobs, torch.cat(flat).detach(), atol=1e-3, rtol=0)
+        torch.testing.assert_close(output.values["logprob"], torch.cat(flat).detach(), atol=1e-3, rtol=0)
         assert output.computed_tokens == 700 + 599 + 199
 
 
@@ -110,7 +124,8 @@ def test_logits_exist_only_for_one_chunk_of_trained_tokens(model_folder, monkeyp
 
     learner = NativeLearner(tiny.load(model_folder()), LearnerSettings(), Adam(), 1.0)
     with Watch():
-        learner._run(Batch([trees.simple(range(3, 103), range(3, 63))], {"weight": torch.ones(60)}), mixed_loss)
+        columns = {"weight": torch.ones(60), "top_ids": torch.ones(60, 2, dtype=torch.int64)}
+        learner._run(Batch([trees.simple(range(3, 103), range(3, 63))], columns), mixed_loss, True)
     assert max(rows_of_logits) == 10
 
 

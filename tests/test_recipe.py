@@ -4,6 +4,9 @@ from pathlib import Path
 import pytest
 
 from strop import Recipe
+from strop.algorithms.credit import CREDITS
+from strop.algorithms.losses import LOSSES
+from strop.algorithms.presets import PRESETS
 from strop.errors import InputError
 from strop.settings import Settings
 
@@ -75,6 +78,21 @@ def test_a_recipe_saved_on_windows_reads_the_same(load):
         (BASE, ["rollout.top_k=5"], "another distribution"),
         (BASE, ["rollout.temperature=0"], "eval.temperature"),
         (BASE, ["rollout.samples_per_task=1"], "at least 2"),
+        (BASE, ["algorithm=dapo", "algorithm.credit=remax", "rollout.samples_per_task=1"], "refill_rounds compares"),
+        (BASE, ["algorithm=remax", "rollout.max_lag=1"], "greedy episode of the same weights, so rollout.max_lag must"),
+        (BASE, ["algorithm.credit=token_baseline", "rollout.max_lag=2"], "max_lag must be 0"),
+        (BASE, ["algorithm=remax", "reward.per=group"], "grades its greedy episode alone"),
+        (BASE, ["algorithm=grop"], "Did you mean 'grpo'?"),
+        (BASE, ["algorithm=sapo", "algorithm.clip_high=0.3"], "`clip_high` has no effect unless `loss` is clip or"),
+        (BASE, ["algorithm.kl_in=reward"], "`kl_in` has no effect unless `kl_weight` is set"),
+        (BASE, ["algorithm.correction_cap=3"], "no effect without a lag"),
+        (BASE, ["algorithm.reject={token_k1: 2}"], "takes [low, high]"),
+        (BASE, ["algorithm.credit=gdpo"], "gdpo needs `parts`"),
+        (BASE, ["algorithm=distill"], "needs a `teacher`"),
+        (BASE, ["algorithm.teacher=[a/b, c/d]"], "needs a `name` of its own"),
+        (BASE, ["reward=null"], "reward: this key is required"),
+        (BASE, ["data.messages_field=chat"], "is for `strop sft`"),
+        (BASE, ["algorithm=sft", "reward=null", "rollout.temperature=0.5"], "rollout.temperature has no effect"),
         (BASE, ["eval.every_steps=5"], "names nothing to evaluate"),
         (BASE, ["tool_format=tags"], "there are no tools"),
         (BASE, ["data.train.split=test"], "is for a hub dataset"),
@@ -90,9 +108,7 @@ def test_the_docs_describe_every_key():
     def subclasses(cls):
         return [each for child in cls.__subclasses__() for each in (child, *subclasses(child))]
 
-    described = set(
-        re.findall(
-            r"\w+", " ".join(re.findall(r"`[^`\n]+`", (Path(__file__).parents[1] / "docs/recipes.md").read_text()))
-        )
-    )
+    text = "".join((Path(__file__).parents[1] / f"docs/{page}.md").read_text() for page in ("recipes", "algorithms"))
+    described = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", text))))
+    assert {*PRESETS, *CREDITS, *LOSSES} - described == set()
     assert {key for section in subclasses(Settings) for key in section.model_fields} - described == set()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from support.runs import contents, steps
 
 import strop
 from strop.errors import InputError, RewardError, RunError
@@ -19,27 +20,8 @@ from strop.runs.folder import RunFolder
 from strop.training.stopping import Stopped
 
 
-def contents(run):
-    """All that must not depend on whether a run was interrupted."""
-    run = Path(run)
-    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    last = max((run / "checkpoints").iterdir())
-    return (
-        [list(strop.load_episodes(run, split=split)) for split in ("train", "eval")],
-        [
-            {name: value for name, value in line.items() if not name.startswith(("time/", "utilization/"))}
-            for line in lines
-        ],
-        {path.name: path.read_bytes() for path in last.rglob("*.safetensors")},
-    )
-
-
 def stored(run):
     return {path: path.read_bytes() for path in Path(run).rglob("*") if path.is_file()}
-
-
-def steps(recipe, count, **more):
-    return recipe | {"train": recipe["train"] | {"steps": count, **more}}
 
 
 @pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
@@ -92,6 +74,9 @@ def test_another_experiment_is_refused_with_its_differences_and_nothing_changes(
         "data.train: was 12 rows .* is now 4 rows": {"data": {"train": recipe["data"]["eval"]}},
         "reward.0.use: was digits .* is now math": {"reward": "math"},
         "algorithm.kl_weight: was 0.0, is now 0.5": {"algorithm": {"kl_weight": 0.5}},
+        "algorithm.credit: was grpo, is now rloo": {"algorithm": "rloo"},
+        "algorithm.reject: was": {"algorithm": {"reject": {"token_k3": 1}}},
+        "algorithm.teacher: was": {"algorithm": {"teacher": recipe["model"]}},
     }
     for message, change in changes.items():
         with pytest.raises(InputError, match=message):
@@ -174,11 +159,11 @@ def test_a_failure_before_an_update_saves_the_last_step_and_diverged_weights_are
 ):
     real, calls = NativeLearner._run, []
 
-    def out_of_memory_at_step_3(self, batch, loss):  # simulated
+    def out_of_memory_at_step_3(self, batch, *rest):  # simulated
         calls.append(batch)
         if len(calls) == 3:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return real(self, batch, loss)
+        return real(self, batch, *rest)
 
     monkeypatch.setattr(NativeLearner, "_run", out_of_memory_at_step_3)
     recipe = steps(recipe, 9, checkpoint_every_steps=10, keep_checkpoints=1)

@@ -84,10 +84,10 @@ def test_sampler_and_learner_agree_before_and_after_an_update(model_folder, arch
             batch = Batch([trees.simple(ids, turn.ids) for ids, turn in zip(PROMPTS, turns, strict=True)])
             output = await learner.forward_backward(batch, lambda tokens: {"loss": tokens["logprob"]})
             sampled = torch.tensor([value for turn in turns for value in turn.logprobs])
-            torch.testing.assert_close(output.logprobs, sampled, atol=1e-3, rtol=0)
+            torch.testing.assert_close(output.values["loss"], sampled, atol=1e-3, rtol=0)
             assert {each for turn in turns for each in turn.versions} == {version - 1}
             await learner.step(0.01)
-            assert (output.logprobs - (await learner.forward(batch)).logprobs).abs().mean() > 0.05
+            assert (sampled - (await learner.forward(batch)).values["logprob"]).abs().mean() > 0.05
             await sampler.update(learner.weights(), version)
 
     asyncio.run(main())
@@ -96,14 +96,21 @@ def test_sampler_and_learner_agree_before_and_after_an_update(model_folder, arch
 def test_scores_are_those_of_stock_transformers_and_the_reference_has_no_adapter(model_folder):
     model = tiny.load(model_folder(), lora={"rank": 4})
     ids = list(range(3, 60))
-    expected = tiny.stock_logprobs(AutoModelForCausalLM.from_pretrained(model_folder()), ids).tolist()
+    stock = AutoModelForCausalLM.from_pretrained(model_folder())
+    expected = tiny.stock_logprobs(stock, ids).tolist()
 
     async def main():
         reference = sampler_for(model.without_adapter(), max_batch_tokens=20)
-        together = await asyncio.gather(reference.score(ids, 30), reference.score(ids), reference.score(ids[:40], 39))
+        together = await asyncio.gather(
+            reference.score(ids, 30, top_k=3), reference.score(ids), reference.score(ids[:40], 39)
+        )
         return [*together, await reference.score(ids, 50), await sampler_for(model).score(ids)]
 
-    late, whole, one, cached, adapted = asyncio.run(main())
+    scores = asyncio.run(main())
+    late, whole, one, cached, adapted = (each.logprobs for each in scores)
+    top = stock(torch.tensor([ids])).logits[0, 29:-1].log_softmax(-1)[:, : tiny.VOCABULARY].topk(3)
+    assert scores[0].top_ids == top.indices.tolist()
+    torch.testing.assert_close(torch.tensor(scores[0].top_logprobs), top.values.detach(), atol=1e-4, rtol=0)
     assert late + whole + one + cached == pytest.approx(
         expected[29:] + expected + expected[38:39] + expected[49:], abs=1e-4
     )

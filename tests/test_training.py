@@ -10,6 +10,7 @@ import pyarrow.parquet
 import pytest
 import torch
 from support import tiny
+from support.runs import metrics
 from transformers import AutoModelForCausalLM
 
 import strop
@@ -19,10 +20,6 @@ from strop.runs import checkpoints
 from strop.runs.export import export
 from strop.runs.folder import RunFolder
 from strop.training.summary import summarize_evaluation
-
-
-def metrics(run):
-    return RunFolder(Path(run)).metrics()
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
@@ -91,6 +88,16 @@ def test_an_earlier_run_is_a_model(recipe, tmp_path):
         strop.evaluate(recipe | {"model": str(tmp_path / "exported")})["reward/mean"]
         == strop.evaluate(second)["reward/mean"]
     )
+
+
+def test_a_run_with_no_checkpoint_is_not_bound_to_what_it_first_started_from(recipe, tmp_path):
+    first = strop.train(recipe)
+    second = recipe | {"model": str(first), "output": str(tmp_path / "second")}
+    with pytest.raises(RunError):
+        strop.train(second | {"reward": {"use": lambda episode: 1 / 0, "in_process": True}})
+    strop.train(recipe | {"train": recipe["train"] | {"steps": 4}})
+    pinned = strop.train(second) / "base/model.safetensors"
+    assert pinned.read_bytes() == (first / "checkpoints/step-000004/model/model.safetensors").read_bytes()
 
 
 def test_unused_tools_and_a_flat_reward_raise_warnings(recipe, capsys):

@@ -27,6 +27,11 @@ class Settings(pydantic.BaseModel):
                 raise ValueError(f"unknown key {key!r}. {did_you_mean(str(key), cls.model_fields)}")
         return value
 
+    def changed(self) -> set[str]:
+        """The keys that do not have their defaults."""
+        fields = type(self).model_fields
+        return {key for key, value in self if value != fields[key].get_default(call_default_factory=True)}
+
 
 class Typed(str):
     """Text from the command line. As a path, it is relative to the working directory instead of to the recipe."""

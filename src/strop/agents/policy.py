@@ -5,12 +5,12 @@ import hashlib
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import NoReturn
 
-from strop.chat.chat import Chat, Context
+from strop.agents.transcript import Transcript, sampled_turn
+from strop.chat.chat import Chat
 from strop.chat.formats import Schema
-from strop.episodes.episode import Author, Episode, Message, Segment, StopReason
+from strop.episodes.episode import Episode, Message, StopReason
 from strop.episodes.messages import checked
 from strop.sampling.sampler import Generate, Generation, Params
 from strop.tools.toolbox import Request, Tools
@@ -32,16 +32,9 @@ class Rules:
     def most_sampled(self) -> int:
         return min(self.max_turns * self.params.max_tokens, self.max_context_tokens)
 
-
-@dataclass(frozen=True)
-class _Turn:
-    messages: list[Message]
-    """Up to and including the one that the policy sampled."""
-    leaf: int
-
-
-def derive_seed(*parts: object) -> int:
-    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest()) >> 1
+    def reseeded(self, *parts: object) -> "Rules":
+        digest = hashlib.blake2b(repr((self.params.seed, *parts)).encode(), digest_size=8).digest()
+        return replace(self, params=replace(self.params, seed=int.from_bytes(digest) >> 1))
 
 
 class Policy:
@@ -52,7 +45,7 @@ class Policy:
         """The task's messages."""
         self._episode, self._chat, self._generate, self._rules = episode, chat, generate, rules
         self._tools, self._schemas = tools, schemas
-        self._turns: list[_Turn] = []
+        self._transcript = Transcript(episode, chat, schemas)
         self._turns_begun = 0
         self._over = False
 
@@ -65,23 +58,20 @@ class Policy:
         if (number := self._turns_begun) == rules.max_turns:
             self._end("max_turns")
         self._turns_begun += 1
-        leaf, context = self._context(messages)
+        leaf, context = self._transcript.context(messages)
         ids = episode.ids(leaf) + context.ids
         if (room := rules.max_context_tokens - len(ids)) < 1:
             self._end("max_context")
         limit = min(rules.params.max_tokens, room)
-        params = replace(rules.params, max_tokens=limit, seed=derive_seed(rules.params.seed, number))
+        params = replace(rules.reseeded(number).params, max_tokens=limit)
         turn = await self._sample(ids, params, context.in_reasoning)
 
         ended, cut = turn.ended_by == "stop_id", turn.ended_by == "length"
         decode = self._chat.codec.decode
         split = self._chat.split(decode(turn.ids[: -1 if ended else None]), context.in_reasoning, self._schemas)
         message = self._chat.message(split, [] if cut else self._schemas, number)
-        leaf = self._record(leaf, context, _author(messages, number))
-        versions = tuple((version, len(list(run))) for version, run in groupby(turn.versions))
-        leaf = episode.append(Segment(leaf, "policy", turn.ids, decode(turn.ids), turn.logprobs, versions))
-        self._turns.append(_Turn([*messages, message], leaf))
-        episode.messages, episode.reply = [*messages, message], split.said
+        self._transcript.record(context, sampled_turn(leaf, turn, decode(turn.ids)), [*messages, message], not number)
+        episode.reply = split.said
         if not self._over:
             episode.stop_reason = "finished" if not cut else "max_context" if limit == room else "max_tokens"
         return copy.deepcopy(message)
@@ -116,18 +106,6 @@ class Policy:
         self._episode.stop_reason, self._over = reason, True
         raise EpisodeOver
 
-    def _context(self, messages: list[Message]) -> tuple[int | None, Context]:
-        """The segment to go on from, and the tokens to add to it."""
-        for turn in reversed(self._turns):
-            known = len(turn.messages)
-            if known < len(messages) and messages[:known] == turn.messages:
-                if context := self._chat.extend(messages, known, self._schemas, self._episode.segments[turn.leaf].ids):
-                    return turn.leaf, context
-                break
-        context = self._chat.start(messages, self._schemas)
-        leaf, rest = self._episode.follow(context.ids)
-        return leaf, replace(context, ids=rest)
-
     async def _sample(self, ids: list[int], params: Params, in_reasoning: bool) -> Generation:
         params = replace(params, stop_strings=self._chat.stop_strings(self._schemas))
         turn = await self._generate(ids, params)
@@ -143,15 +121,3 @@ class Policy:
                 turn.ids + more.ids, turn.logprobs + more.logprobs, turn.versions + more.versions, more.ended_by
             )
         return turn
-
-    def _record(self, leaf: int | None, context: Context, author: Author) -> int | None:
-        body = max(len(context.ids) - context.opening, 0)
-        parts: list[tuple[Author, list[int]]] = [(author, context.ids[:body]), ("template", context.ids[body:])]
-        for writer, ids in parts:
-            if ids:
-                leaf = self._episode.append(Segment(leaf, writer, tuple(ids), self._chat.codec.decode(ids)))
-        return leaf
-
-
-def _author(messages: list[Message], turn: int) -> Author:
-    return "prompt" if not turn else "tool" if messages[-1]["role"] == "tool" else "user"

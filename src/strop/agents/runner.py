@@ -4,10 +4,10 @@ import contextlib
 import copy
 import inspect
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from strop.agents.policy import EpisodeOver, Policy, Rules, derive_seed
+from strop.agents.policy import EpisodeOver, Policy, Rules
 from strop.agents.settings import AgentSettings
 from strop.agents.tool_loop import tool_loop
 from strop.chat.chat import Chat
@@ -55,9 +55,8 @@ class Runner:
 
         async def sample(index: int) -> Episode:
             episode = Episode(copy.deepcopy(task.row), list(task.prompt), origin=task.origin)
-            params = replace(rules.params, seed=derive_seed(rules.params.seed, index))
             with sampler.session(rules.most_sampled) as generate:
-                await self._play(episode, task, generate, replace(rules, params=params))
+                await self._play(episode, task, generate, rules.reseeded(index))
             await self.grader.grade_episode(episode)
             done()
             return episode

@@ -1,8 +1,8 @@
 """The recipe's `agent` and `rollout`."""
 
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from strop.settings import Code, Settings
 
@@ -22,7 +22,7 @@ class RolloutSettings(Settings):
     top_p: float = 1.0
     top_k: int = 0
     ignore_eos: bool = False
-    max_lag: Literal[0] = 0
+    max_lag: NonNegativeInt = 0
     max_outage_share: float = Field(default=0.25, ge=0, lt=1)
 
     @model_validator(mode="after")

@@ -1,1 +1,1 @@
-"""Credit and losses, as plain functions."""
+"""Credit and losses, as plain functions. RL, distillation and supervised training differ only in these."""

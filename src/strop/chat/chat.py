@@ -13,6 +13,7 @@ from strop.chat.settings import ChatSettings, ToolFormat
 from strop.chat.template import SENTINEL, Template
 from strop.episodes.episode import Message
 from strop.episodes.messages import checked
+from strop.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,27 @@ class Chat:
             return None
         return self._context(text, self.codec.encode(text[start:])[turn_ended:])
 
+    def written(self, messages: Sequence[Message], tools: Sequence[Schema]) -> list[int]:
+        """The tokens with which the policy would write the last message, up to where sampling would stop."""
+        last, end = self._for_template(messages[-1], is_last=True), self.template.end_of_turn
+        asked, calls = self._render(messages[:-1], tools), last.get("tool_calls", ())
+        if self.format == "tags":
+            if len(calls) > 1:
+                raise InputError("a message has several calls, and in the `tags` format a turn ends with its first")
+            whole = asked + reasoning.continuing(asked, inline.said(last, tools)) + ("" if calls else end)
+        else:
+            ready = [*map(self._for_template, messages[:-1]), last]
+            whole = self.template.render(ready, self.codec.escape(list(tools)), ask=False)
+        thought = (
+            messages[-1].get("reasoning_content") or messages[-1]["content"].rpartition(reasoning.CLOSE)[0]
+        ).strip()
+        if thought.removeprefix(reasoning.OPEN).strip() and asked.rstrip().endswith(reasoning.CLOSE):
+            raise InputError("a message has reasoning, but thinking is off")
+        if not whole.startswith(asked):
+            raise InputError("the chat template shows an assistant's message otherwise than it asks for one")
+        ids = self.codec.encode(end + whole[len(asked) :])[1:]  # after a token, so that no space is added
+        return ids[: next((index + 1 for index, token in enumerate(ids) if token in self.stop_ids), None)]
+
     def split(self, text: str, in_reasoning: bool, tools: Sequence[Schema]) -> reasoning.Split:
         tags = [f"<{name}>" for name in parameters_of(tools)] if self.format == "tags" else []
         return reasoning.split(text, in_reasoning, tags or ['{"name"' if self.format == "llama3" else "<tool_call>"])
@@ -117,13 +139,10 @@ class Chat:
         folded = inline.fold(ready, tools)
         if messages[-1]["role"] != "tool":
             return self.template.render(folded, [])
-        asked, begun = self.template.render(folded[:-1], []), str(folded[-1]["content"])
-        if reasoning.is_open(asked):
-            thought = begun if begun.startswith(reasoning.OPEN) else reasoning.inline("", begun)
-            begun = thought.removeprefix(reasoning.OPEN + "\n")
-        return asked + begun
+        asked = self.template.render(folded[:-1], [])
+        return asked + reasoning.continuing(asked, folded[-1]["content"])
 
-    def _for_template(self, message: Message) -> Message:
+    def _for_template(self, message: Message, is_last: bool = False) -> Message:
         # Templates expect arguments as dicts, and a call that could not be parsed can only be shown as it was written.
         broken = "".join(call["text"] for call in message.get("tool_calls", ()) if "error" in call)
         calls = [
@@ -135,7 +154,7 @@ class Chat:
         message |= {"content": message["content"] + broken} | ({"tool_calls": calls} if calls else {})
         message = dict(self.codec.escape(message, untrusted=message["role"] == "tool"))
         thought = message.pop("reasoning_content", None)
-        if thought is None or self._reasoning == "strip":
+        if thought is None or (self._reasoning == "strip" and not is_last):
             return message
         if self.template.knows_reasoning and self.format != "tags":
             return message | {"reasoning_content": thought}

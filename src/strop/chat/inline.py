@@ -12,16 +12,19 @@ def result(message: Message) -> str:
     return f"<result>{message['content']}</result>\n"
 
 
+def said(message: Message, tools: Sequence[Schema]) -> str:
+    calls = (_call(**call["function"], tools=parameters_of(tools)) for call in message.get("tool_calls", ()))
+    return str(message["content"]) + "".join(calls)
+
+
 def fold(messages: Sequence[Message], tools: Sequence[Schema]) -> list[Message]:
     """Joins each run of calls, results and the answer into one assistant message, and describes the tools."""
-    parameters = parameters_of(tools)
     folded: list[Message] = []
     for before, message in zip([None, *messages], messages, strict=False):
         if message["role"] not in ("assistant", "tool"):
             folded.append(message)
             continue
-        calls = (_call(**call["function"], tools=parameters) for call in message.get("tool_calls", ()))
-        text = result(message) if message["role"] == "tool" else message["content"] + "".join(calls)
+        text = result(message) if message["role"] == "tool" else said(message, tools)
         if before and "tool" in (message["role"], before["role"]) and folded[-1]["role"] == "assistant":
             text = folded.pop()["content"] + text
         folded.append({"role": "assistant", "content": text})

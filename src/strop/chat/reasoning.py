@@ -10,7 +10,6 @@ OPEN, CLOSE = "<think>", "</think>"
 class Split:
     reasoning: str | None
     said: str
-    still_open: bool
 
 
 def split(text: str, starts_inside: bool, call_openers: Sequence[str]) -> Split:
@@ -27,7 +26,7 @@ def split(text: str, starts_inside: bool, call_openers: Sequence[str]) -> Split:
             before, opened, after = text.partition(OPEN)
             inside = bool(opened) and not any(opener in before for opener in call_openers)
             said, text = (said + before, after) if inside else (said + text, "")
-    return Split("\n".join(thoughts), said.lstrip(), inside) if thoughts else Split(None, said, False)
+    return Split("\n".join(thoughts), said.lstrip()) if thoughts else Split(None, said)
 
 
 def is_open(prompt: str) -> bool:
@@ -37,3 +36,10 @@ def is_open(prompt: str) -> bool:
 
 def inline(reasoning: str, content: str) -> str:
     return f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{content}"
+
+
+def continuing(prompt: str, reply: str) -> str:
+    """The reply as it goes on from the prompt, which may have opened the tag."""
+    if not is_open(prompt):
+        return reply
+    return (reply if reply.startswith(OPEN) else inline("", reply)).removeprefix(OPEN).removeprefix("\n")

@@ -5,11 +5,14 @@ import json
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from strop.errors import InputError, RunError
+
+if TYPE_CHECKING:
+    from strop.training.recipe import Recipe
 
 app = typer.Typer(
     help="Train language models to use tools, by reinforcement learning.",
@@ -19,7 +22,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-RecipeName = Annotated[str, typer.Argument(metavar="RECIPE", help="A YAML file, or the built-in `calculator`.")]
+RecipeName = Annotated[
+    str, typer.Argument(metavar="RECIPE", help="A YAML file, or a built-in name such as `calculator`.")
+]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=5.")]
 Step = Annotated[int | None, typer.Option(help="The checkpoint's step. By default the last.")]
 
@@ -29,11 +34,26 @@ def train(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train. The same command resumes."""
     from strop.training.recipe import Recipe
 
-    loaded = Recipe.load(recipe, *overrides or ())
+    _train(Recipe.load(recipe, *overrides or ()))
+
+
+@app.command()
+def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
+    """Train on conversations. The same command resumes."""
+    from strop.training import recipe_files
+    from strop.training.recipe import Recipe
+
+    loaded = recipe_files.load(Recipe, recipe, overrides or (), algorithm="sft")
+    if not loaded.algorithm.is_supervised:
+        raise InputError(f"The recipe's algorithm is {loaded.algorithm.use}. Remove that key, or use `strop train`.")
+    _train(loaded)
+
+
+def _train(recipe: "Recipe") -> None:
     from strop.training import commands, stopping
 
     try:
-        commands.train(loaded)
+        commands.train(recipe)
     except stopping.Stopped as stopped:
         raise typer.Exit(128 + stopped.signal_number) from None
 

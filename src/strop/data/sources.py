@@ -14,6 +14,13 @@ from strop.settings import DataOrCode, Settings
 from strop.workers.code import find, user_traceback
 
 MAX_GENERATED_ROWS = 1_000_000
+_ONLY_FOR = {
+    "split": "hub dataset",
+    "subset": "hub dataset",
+    "args": "function",
+    "min_reward": "run",
+    "max_per_task": "run",
+}
 
 
 class SourceSettings(Settings):
@@ -24,16 +31,20 @@ class SourceSettings(Settings):
     split: str | None = None
     subset: str | None = None
     args: dict[str, Any] | None = None
+    min_reward: float | None = None
+    max_per_task: pydantic.PositiveInt | None = None
 
     @property
     def kind(self) -> str:
         if callable(self.use) or (":" in self.use and self.use.rpartition(":")[2].isidentifier()):
             return "function"
+        if Path(self.use, "run.json").is_file():
+            return "run"
         return "file" if Path(self.use).is_absolute() else "hub dataset"
 
     @pydantic.model_validator(mode="after")
     def _applicable(self) -> Self:
-        for key, kind in (("split", "hub dataset"), ("subset", "hub dataset"), ("args", "function")):
+        for key, kind in _ONLY_FOR.items():
             if getattr(self, key) is not None and self.kind != kind:
                 raise ValueError(f"`{key}` is for a {kind}, and this source is a {self.kind}")
         return self

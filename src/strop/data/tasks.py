@@ -1,5 +1,6 @@
 """Turns rows into tasks, and gives them their order."""
 
+import functools
 import hashlib
 import itertools
 import json
@@ -10,6 +11,7 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
+from strop.data.files import Rows
 from strop.data.sources import SourceSettings, rows
 from strop.data.values import plain_row
 from strop.episodes.episode import Message
@@ -24,6 +26,9 @@ class DataSettings(Settings):
     prompt_field: str = "prompt"
     answer_field: str = "answer"
     tools_field: str | None = "tools"
+    teacher_field: str = "teacher"
+    messages_field: str = "messages"
+    thinking_field: str | None = "enable_thinking"
     system_prompt: str | None = None
     examples: list[Message] = pydantic.Field(default_factory=list)
     """Messages to put before every row's own."""
@@ -53,16 +58,21 @@ class Task:
 
 class Tasks:
     def __init__(
-        self, settings: DataSettings, split: Literal["train", "eval"], accept: Callable[[Task], bool] = bool
+        self,
+        settings: DataSettings,
+        split: Literal["train", "eval"],
+        accept: Callable[[Task], bool] = bool,
+        parse: Callable[[dict[str, Any], str, DataSettings], Task] | None = None,
+        read: Callable[[SourceSettings, str], Rows] = rows,
     ) -> None:
         """`accept` sees every task. It may raise an InputError, or return False to drop the task."""
         self.sources: list[list[Task]] = []
         self.dropped: list[str] = []
         for source in getattr(settings, split):
             self.sources.append(tasks := [])
-            for origin, value in rows(source, "train" if split == "train" else "test"):
+            for origin, value in read(source, "train" if split == "train" else "test"):
                 try:
-                    if accept(task := _task(plain_row(value), origin, settings)):
+                    if accept(task := (parse or _task)(plain_row(value), origin, settings)):
                         tasks.append(task)
                     else:
                         self.dropped.append(origin)
@@ -75,6 +85,7 @@ class Tasks:
         given = [source.weight for source in getattr(settings, split)]
         self._weights = [each or 1.0 for each in given] if any(given) else [float(len(each)) for each in self.sources]
 
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Of the content alone: it survives moving a file, or saving it in another format."""
         digest = hashlib.sha256(repr(self._weights).encode())
@@ -82,10 +93,10 @@ class Tasks:
             digest.update(json.dumps([task.row, task.prompt, task.tools], sort_keys=True).encode())
         return f"{len(self.all):,} rows ({digest.hexdigest()[:12]})"
 
-    def order(self, seed: int, start: int = 0) -> Iterator[Task]:
-        """Endless, and a function of the seed alone, so that a position is all that a checkpoint has to keep."""
+    def order(self, seed: int) -> Iterator[Task]:
+        """Endless, and a function of the seed alone, so that a checkpoint has only numbers to keep."""
         streams = [_shuffled(tasks, f"{seed}/{index}") for index, tasks in enumerate(self.sources)]
-        return itertools.islice((next(streams[index]) for index in _in_turn(self._weights)), start, None)
+        return (next(streams[index]) for index in _in_turn(self._weights))
 
 
 def _shuffled(tasks: Sequence[Task], seed: str) -> Iterator[Task]:
@@ -119,16 +130,26 @@ def _task(row: dict[str, Any], origin: str, settings: DataSettings) -> Task:
     messages = checked([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
     if messages[-1]["role"] not in ("user", "tool"):
         raise InputError(f"the prompt must end with a user's message, not with the {messages[-1]['role']}'s")
-    system = [messages.pop(0)] if messages[0]["role"] == "system" else []
+    tools = row.get(settings.tools_field) if settings.tools_field else None
+    return Task(row, origin, with_preamble(messages, settings), tool_names(tools, settings))
+
+
+def with_preamble(messages: list[Message], settings: DataSettings) -> list[Message]:
+    """After the recipe's system prompt and examples."""
+    system = messages[:1] if messages[0]["role"] == "system" else []
+    rest = messages[len(system) :]
     if settings.system_prompt:
         texts = [settings.system_prompt, *(message["content"] for message in system)]
         system = [{"role": "system", "content": "\n\n".join(texts)}]
-    tools = row.get(settings.tools_field) if settings.tools_field else None
+    return [*system, *settings.examples, *rest]
+
+
+def tool_names(tools: Any, settings: DataSettings) -> list[str] | None:
     if isinstance(tools, str):  # a CSV cell
-        tools = tools.replace(",", " ").split() or None
-    if tools is not None and not (isinstance(tools, list) and all(isinstance(name, str) for name in tools)):
-        raise InputError(
-            f"the field {settings.tools_field!r} must list tool names. "
-            "If it is something else, set `data.tools_field: null`."
-        )
-    return Task(row, origin, [*system, *settings.examples, *messages], tools)
+        return tools.replace(",", " ").split() or None
+    if tools is None or (isinstance(tools, list) and all(isinstance(name, str) for name in tools)):
+        return tools
+    raise InputError(
+        f"the field {settings.tools_field!r} must list tool names. "
+        "If it is something else, set `data.tools_field: null`."
+    )

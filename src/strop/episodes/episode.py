@@ -3,11 +3,11 @@
 Sampled ids are never decoded and encoded again; text is only a view. A rewritten history is a fork.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-Author = Literal["prompt", "policy", "tool", "user", "template"]
+Author = Literal["prompt", "policy", "demonstration", "tool", "user", "template"]
 StopReason = Literal["finished", "tool_ended", "max_turns", "max_tokens", "max_context", "outage"]
 CallStatus = Literal["ok", "malformed", "error", "timeout", "memory", "outage"]
 Message = dict[str, Any]
@@ -32,6 +32,11 @@ class Segment:
         if len(self.logprobs) != sampled or sum(count for _, count in self.versions) != sampled:
             raise ValueError("each sampled token, and no other, needs a log-probability and a weight version")
 
+    @property
+    def is_turn(self) -> bool:
+        """Whether it is trained on: the policy sampled it, or supervised data says that it should."""
+        return self.author in ("policy", "demonstration")
+
 
 @dataclass(frozen=True)
 class Call:
@@ -55,6 +60,8 @@ class Episode:
     reward: float | None = None
     """None after an outage."""
     reward_parts: dict[str, float] = field(default_factory=dict)
+    turn_rewards: list[float] = field(default_factory=list)
+    """How much of the reward each turn earned, as far as that is known. The rest is the whole episode's."""
     notes: dict[str, str] = field(default_factory=dict)
     """Text from rewards (such as the answer they extracted), and the cause of an outage."""
     calls: list[Call] = field(default_factory=list)
@@ -67,11 +74,11 @@ class Episode:
 
     def append(self, segment: Segment) -> int:
         """Adds a segment and returns its index. Context that the tree already holds at that place is reused."""
-        if segment.parent is None and segment.author == "policy":
+        if segment.parent is None and segment.is_turn:
             raise ValueError("a policy segment needs a context")
         if segment.parent is not None and not 0 <= segment.parent < len(self.segments):
             raise ValueError(f"no segment {segment.parent} to follow")
-        if segment.author != "policy" and segment in self.segments:
+        if not segment.is_turn and segment in self.segments:
             return self.segments.index(segment)
         self.segments.append(segment)
         return len(self.segments) - 1
@@ -105,7 +112,11 @@ class Episode:
     @property
     def turns(self) -> list[Segment]:
         """The policy's segments, in the order in which it sampled them."""
-        return [segment for segment in self.segments if segment.author == "policy"]
+        return [segment for segment in self.segments if segment.is_turn]
+
+    def turns_in_context(self) -> Iterator[tuple[list[int], Segment]]:
+        """Each turn, after all ids from the root to its end."""
+        return ((self.ids(index), segment) for index, segment in enumerate(self.segments) if segment.is_turn)
 
     @property
     def sampled_tokens(self) -> int:
@@ -115,6 +126,10 @@ class Episode:
     def flat_tokens(self) -> int:
         """The size of this episode as rows of an ordinary batch, one row for each branch."""
         return sum(len(segment.ids) for leaf in self.leaves for segment in self.path(leaf))
+
+    def reward_turn(self, turn: int, reward: float) -> None:
+        self.turn_rewards += [0.0] * (turn + 1 - len(self.turn_rewards))
+        self.turn_rewards[turn] += reward
 
     def mark_outage(self, cause: str) -> None:
         self.stop_reason, self.reward = "outage", None

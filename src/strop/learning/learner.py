@@ -31,30 +31,29 @@ class Batch:
     episodes: Sequence[Episode]
     columns: Mapping[str, "Tensor"] = field(default_factory=dict)
     """Each has a value for every sampled token: episode by episode, turn by turn."""
-    denominator: float = 1.0
-    """What the sum of the loss is divided by: a count over the whole update, skipped episodes included."""
+    denominators: "Tensor | None" = None
+    """What each token's loss is divided by, from counts over the whole update. By default 1."""
 
 
 Loss = Callable[[Mapping[str, "Tensor"]], Mapping[str, "Tensor"]]
-"""From the batch's columns, `logprob` (as sampled) and `raw_logprob` (untempered) to named values for each token.
+"""From the batch's columns and the model's outputs, for any few tokens, to named values for each of them.
 
-The one called `loss` is minimised. The others are only reported.
+The one called `loss` is minimized. The outputs are `logprob` (as sampled), `raw_logprob` (untempered), `entropy`,
+`collision` (the sum of squared probabilities), `raw_top_logprobs` (of the column `top_ids`), and a critic's `value`.
 """
 
 
 @dataclass(frozen=True)
 class Output:
-    logprobs: "Tensor"
+    values: Mapping[str, "Tensor"]
     """Aligned with the batch's columns."""
-    means: Mapping[str, float]
-    """Each of the loss's values, summed and divided by the denominator."""
     computed_tokens: int
     flops: int
     """What the result needed: padding and recomputation do not count."""
 
 
 class Learner(Protocol):
-    async def forward(self, batch: Batch) -> Output: ...
+    async def forward(self, batch: Batch, outputs: Sequence[str] = ("logprob",)) -> Output: ...
 
     async def forward_backward(self, batch: Batch, loss: Loss) -> Output: ...
 

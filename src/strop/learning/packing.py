@@ -33,6 +33,13 @@ class _Turn:
     place: int
 
 
+def pack_cheaply(episodes: Sequence[Episode], budgets: Sequence[int]) -> list[MicroBatch]:
+    """Each pass computes its shared prefix again. So a larger budget is taken if it saves a sixth of the work."""
+    packings = [pack(episodes, budget) for budget in budgets]
+    sizes = [sum(len(micro.ids) for micro in packing) for packing in packings]
+    return next(packing for packing, size in zip(packings, sizes, strict=True) if 5 * size <= 6 * min(sizes))
+
+
 def pack(episodes: Sequence[Episode], max_tokens: int) -> list[MicroBatch]:
     turns = sorted(_turns(episodes), key=lambda turn: turn.inputs.tobytes())
     shared = [common_length(*pair) for pair in pairwise([np.arange(0), *(turn.inputs for turn in turns)])]
@@ -59,11 +66,9 @@ def pack(episodes: Sequence[Episode], max_tokens: int) -> list[MicroBatch]:
 def _turns(episodes: Sequence[Episode]) -> Iterator[_Turn]:
     place = 0
     for episode in episodes:
-        for index, segment in enumerate(episode.segments):
-            if segment.author == "policy":
-                ids = np.array(episode.ids(index))
-                yield _Turn(ids[:-1], ids[-len(segment.ids) :], place)
-                place += len(segment.ids)
+        for ids, turn in episode.turns_in_context():
+            yield _Turn(np.array(ids[:-1]), np.array(turn.ids), place)
+            place += len(turn.ids)
 
 
 def _merge(turns: Sequence[_Turn], shared: Sequence[int]) -> MicroBatch:

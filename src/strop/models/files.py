@@ -43,6 +43,10 @@ def load_config(path: str) -> Any:
         return AutoConfig.from_pretrained(path, trust_remote_code=False)
 
 
+def longest_context(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
 def load_tokenizer(path: str) -> Any:
     with _reading(path := path if (Path(path) / "tokenizer_config.json").is_file() else _whole(path)):
         return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
@@ -59,12 +63,8 @@ def load_end_ids(path: str) -> list[int]:
 
 def load_network(path: str, dtype: torch.dtype) -> Any:
     """The model as stock transformers runs it, with any adapter merged in."""
-    if base := base_of(path):
-        from peft import PeftModel
-
-        network = load_network(base, torch.float32)
-        with _reading(path):
-            network = PeftModel.from_pretrained(network, path).merge_and_unload().requires_grad_()
+    if base_of(path):
+        network = load_unmerged(path).merge_and_unload().requires_grad_()
         for parameter in network.parameters():  # not the buffers: rotary frequencies need their precision
             parameter.data = parameter.data.to(dtype)
         return network
@@ -76,6 +76,17 @@ def load_network(path: str, dtype: torch.dtype) -> Any:
     if missing := sorted(found["missing_keys"]):
         raise InputError(f"model: {path} lacks {len(missing)} of its weights, such as {missing[0]}")
     return network
+
+
+def load_unmerged(path: str) -> Any:
+    """In fp32, and under peft if the folder holds an adapter."""
+    if not (base := base_of(path)):
+        return load_network(path, torch.float32)
+    from peft import PeftModel
+
+    network = load_network(base, torch.float32)
+    with _reading(path):
+        return PeftModel.from_pretrained(network, path).eval()
 
 
 def fingerprint(path: str) -> str:

@@ -81,12 +81,15 @@ class Footprint:
     activations_per_token: int
     recomputed_per_token: int
     """Activations under checkpointing: each layer's input, and the inside of one layer."""
-    working: int
-    """What is left for the sampler's cache or the learner's activations, which take turns."""
+    memory: int
+    """The device's, before any model is on it."""
+    on_cpu: bool
     flops_per_token: int
     flops_per_logits: int
     flops_per_pair: int
     """For a query and one key that it sees."""
+    other_models: int = 0
+    """What a reference, a critic and teachers take of the same device."""
 
     @classmethod
     def of(cls, config: Any, settings: ModelSettings, device: torch.device) -> "Footprint":
@@ -104,7 +107,6 @@ class Footprint:
             parameters += trained
         size = choose_dtype(settings.dtype, device).itemsize
         weights, optimizer = parameters * size, trained * (12 if lora or size == 4 else 16)
-        memory = available_memory(device)
 
         config = config.get_text_config()
         width, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
@@ -120,13 +122,18 @@ class Footprint:
             cache_per_token=size * layers * 2 * key_size,
             activations_per_token=size * layers * inside,
             recomputed_per_token=size * (layers * width + inside),
-            working=memory // 4
-            if device.type == "cpu"
-            else int(max(0.7 * (memory - weights - optimizer), memory / 10)),
+            memory=available_memory(device),
+            on_cpu=device.type == "cpu",
             flops_per_token=2 * sum(each.weight.numel() for each in linear.values()),
             flops_per_logits=2 * width * config.vocab_size,
             flops_per_pair=4 * layers * heads * head_size,
         )
+
+    @property
+    def working(self) -> int:
+        """What is left for the sampler's cache or the learner's activations, which take turns."""
+        free = self.memory - self.weights - self.optimizer - self.other_models
+        return self.memory // 4 if self.on_cpu else int(max(0.7 * free, self.memory / 10))
 
     def flops(self, tokens: int, pairs: int, logits: int) -> int:
         """Of a forward pass."""

@@ -29,6 +29,11 @@ def policy_logprobs(logits: Tensor, vocabulary: int, temperature: float | Tensor
     return (logits / temperature if isinstance(temperature, Tensor) or temperature != 1 else logits).log_softmax(-1)
 
 
+def device_thread(device: torch.device) -> ThreadPoolExecutor:
+    """All work on a device goes through one thread: it never overlaps, and never holds up the event loop."""
+    return ThreadPoolExecutor(1, "strop-model", *(torch.cuda.set_device, (device,)) if device.index else ())
+
+
 class Model:
     """It stays in evaluation mode, so that no dropout makes the learner differ from the sampler."""
 
@@ -42,6 +47,7 @@ class Model:
         learns: bool = False,
         seed: int = 0,
         footprint: Footprint | None = None,
+        thread: ThreadPoolExecutor | None = None,
     ) -> None:
         """`trained` is a folder written by `save`. `vocabulary` counts the ids that the tokenizer has."""
         self.device, self.dtype, self.vocabulary = device, choose_dtype(settings.dtype, device), vocabulary
@@ -60,15 +66,17 @@ class Model:
             parameter.data = value if settings.lora else value.to(self.dtype)
         self.network.to(device)
         self._scope: Callable[[], Any] = contextlib.nullcontext
-        self._thread = ThreadPoolExecutor(1, "strop-model", *(torch.cuda.set_device, (device,)) if device.index else ())
+        self._thread = thread or device_thread(device)
         self.windows: set[int | None] = set()
         """The sliding windows that its layers use. None is full attention."""
         self.layers = self._switch_attention()
         pack_for_inference(self.network)
 
     async def run(self, work: Callable[..., T], *args: Any) -> T:
-        """All work on the weights goes through one thread: it never overlaps, and never holds up the event loop."""
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        return dict(self.network.named_parameters())
 
     def tensor(self, values: Sequence[int] | Indices | Tensor) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)

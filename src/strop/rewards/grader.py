@@ -36,15 +36,21 @@ class Verdict:
     score: float
     parts: dict[str, float] = field(default_factory=dict)
     notes: dict[str, str] = field(default_factory=dict)
+    turn_scores: tuple[float, ...] | None = None
+    """Their sum is part of the score."""
 
 
 def _verdict(value: Any) -> Verdict:
     named = dict(value) if isinstance(value, dict) else {"score": value}
     if "score" not in named:
         raise ValueError(f'it returned a dict without "score": {shorten(repr(value))}')
+    given = named.pop("turn_scores", None)
+    if given is not None and (isinstance(given, dict | str) or not hasattr(given, "__iter__")):
+        raise ValueError(f'it returned {shorten(repr(given))} as "turn_scores", which is not a list')
+    turns = None if given is None else tuple(_finite("turn_scores", each) for each in given)
     notes = {str(key): shorten(text, 2000) for key, text in named.items() if isinstance(text, str) and key != "score"}
     parts = {str(key): _finite(key, number) for key, number in named.items() if str(key) not in notes}
-    return Verdict(parts.pop("score"), parts, notes)
+    return Verdict(parts.pop("score") + sum(turns or ()), parts, notes, turns)
 
 
 def _finite(name: str, value: Any) -> float:
@@ -140,6 +146,13 @@ class Grader:
 
     def _add(self, episode: Episode, reward: Reward, verdict: Verdict) -> None:
         episode.reward = (episode.reward or 0.0) + reward.settings.weight * verdict.score
+        if (scores := verdict.turn_scores) is not None and len(scores) != len(episode.turns):
+            raise RewardError(
+                f'The reward {reward.name} gave {len(scores)} "turn_scores" for the {len(episode.turns)} turns '
+                f"of an episode on {episode.origin}."
+            )
+        for turn, score in enumerate(scores or ()):
+            episode.reward_turn(turn, reward.settings.weight * score)
         several = len(self.rewards) > 1
         prefix = f"{reward.name}/" if several else ""
         if several:

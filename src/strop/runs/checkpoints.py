@@ -6,9 +6,10 @@ import logging
 import os
 import shutil
 import zlib
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from strop.errors import InputError, RunError
 from strop.runs.files import PARTIAL, atomically, by_step, remove, step_name, writing
@@ -17,12 +18,39 @@ from strop.runs.folder import FORMAT_VERSION, RunFolder
 log = logging.getLogger(__name__)
 
 
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a run is. Tasks are numbered in the order of training."""
+
+    step: int = 0
+    position: int = 0
+    """How many tasks have been trained on or dropped."""
+    pending: tuple[int, ...] = ()
+    """Those that later ones overtook."""
+    kl_weight: float | None = None
+
+    def after(self, numbers: Iterable[int]) -> "Progress":
+        """One step on, in which these tasks were used."""
+        used, end = set(numbers), self.position + len(self.pending)
+        pending = tuple(number for number in (*self.pending, *range(end, max(used))) if number not in used)
+        return replace(self, step=self.step + 1, position=self.position + len(used), pending=pending)
+
+    def unused(self, tasks: Iterable[T]) -> Iterator[tuple[int, T]]:
+        end = self.position + len(self.pending)
+        return ((number, task) for number, task in enumerate(tasks) if number >= end or number in self.pending)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     path: Path
-    step: int
-    position: int
-    """How many tasks have been trained on."""
+    progress: Progress
+
+    @property
+    def step(self) -> int:
+        return self.progress.step
 
     @property
     def model(self) -> Path:
@@ -30,14 +58,14 @@ class Checkpoint:
 
 
 @contextlib.contextmanager
-def saving(run: RunFolder, step: int, position: int, keep: int) -> Iterator[Path]:
+def saving(run: RunFolder, progress: Progress, keep: int) -> Iterator[Path]:
     """Yields a folder to fill. Older checkpoints go only once the new one is safe on disk."""
     folder = run.path / "checkpoints"
-    with atomically(folder / step_name(step)) as partial:
+    with atomically(folder / step_name(progress.step)) as partial:
         partial.mkdir()
         yield partial
         files = {path.relative_to(partial).as_posix(): _checksum(path) for path in partial.rglob("*") if path.is_file()}
-        record = {"format_version": FORMAT_VERSION, "step": step, "position": position, "crc32": files}
+        record = {"format_version": FORMAT_VERSION, **asdict(progress), "crc32": files}
         (partial / "checkpoint.json").write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
     with writing(folder):
         for old in list(by_step(folder).values())[:-keep]:
@@ -71,6 +99,16 @@ def choose(run: RunFolder, step: int | None) -> Checkpoint:
     return _open(paths[max(paths) if step is None else step])
 
 
+def weights_of(path: str) -> str:
+    """A run folder stands for its last checkpoint."""
+    return str(choose(run, None).model.resolve()) if (run := RunFolder(Path(path))).exists else path
+
+
+def pinned_base(run: RunFolder) -> Path | None:
+    """Until a checkpoint builds on it, a run starts afresh and is not bound to it."""
+    return base if (base := run.path / "base").is_dir() and by_step(run.path / "checkpoints") else None
+
+
 def pin_base(run: RunFolder, model: Path) -> Path:
     """Keeps another run's checkpoint that this run starts from, since that run may go on and prune it."""
 
@@ -90,14 +128,16 @@ def _open(path: Path) -> Checkpoint:
     name = "checkpoint.json"
     try:
         record = json.loads((path / name).read_bytes())
-        checkpoint = Checkpoint(path, record["step"], record["position"])
+        progress = Progress(
+            record["step"], record["position"], tuple(record.get("pending", ())), record.get("kl_weight")
+        )
         for name, checksum in record["crc32"].items():
             if _checksum(path / name) != checksum:
                 raise ValueError
     except (OSError, ValueError, KeyError, TypeError) as error:
         problem = error.strerror if isinstance(error, OSError) else "it is not as it was written"
         raise RunError(f"The checkpoint file {path / name} is damaged: {problem}.") from None
-    return checkpoint
+    return Checkpoint(path, progress)
 
 
 def _checksum(path: Path) -> int:

@@ -36,6 +36,7 @@ _COLUMNS = {
     "stop_reason": pa.string(),
     "reward": pa.float64(),
     "reward_parts": pa.map_(pa.string(), pa.float64()),
+    "turn_rewards": pa.list_(pa.float64()),
     "notes": pa.map_(pa.string(), pa.string()),
     "calls": pa.list_(pa.struct(_CALL)),
     "segments": pa.list_(pa.struct(_SEGMENT)),
@@ -43,6 +44,8 @@ _COLUMNS = {
 
 
 def store(run: RunFolder, split: Split, step: int, episodes: Sequence[Episode]) -> None:
+    for episode in episodes:
+        episode.step = step
     schema = pa.schema(_COLUMNS, metadata={"format_version": str(FORMAT_VERSION)})
     table = pa.Table.from_pylist([_row(episode) for episode in episodes], schema)
     with atomically(run.path / _FOLDERS[split] / f"{step_name(step)}.parquet") as partial:

@@ -20,7 +20,7 @@ def export(checkpoint: Checkpoint, folder: Path) -> None:
         raise InputError(f"{folder} is not empty. Choose a new folder.")
     source = str(checkpoint.model)
     tokenizer = files.load_tokenizer(source)
-    network = _unmerged(source)
+    network = files.load_unmerged(source)
     expected = _outputs(network, tokenizer)
     with atomically(folder.resolve()) as partial:
         (network.merge_and_unload() if files.base_of(source) else network).save_pretrained(partial)
@@ -31,14 +31,6 @@ def export(checkpoint: Checkpoint, folder: Path) -> None:
             raise RunError(
                 "The exported model did not give the checkpoint's outputs when reloaded, so it was not kept."
             )
-
-
-def _unmerged(source: str) -> Any:
-    if not (base := files.base_of(source)):
-        return files.load_network(source, torch.float32)
-    from peft import PeftModel
-
-    return PeftModel.from_pretrained(files.load_network(base, torch.float32), source).eval()
 
 
 def _outputs(network: Any, tokenizer: Any) -> torch.Tensor:

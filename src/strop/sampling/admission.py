@@ -28,14 +28,13 @@ class Claim:
     start: int = 0
     shared: int = 0
     """Of its prompt, with the episode that started before it."""
-    is_waiting: bool = False
-    also_waiting: list[Request] = field(default_factory=list)
-    """Further turns that its agent asked for at once. They start with the first."""
+    waiting: list[Request] = field(default_factory=list)
+    """Its first turn, and any that its agent asked for at once. They start together."""
 
 
 class Admission:
     def __init__(self) -> None:
-        self.waiting: deque[tuple[Claim, Request]] = deque()
+        self.waiting: deque[Claim] = deque()
         self.paused: dict[Request, None] = {}
         """The last turns of episodes that may go on."""
         self._started: dict[Claim, None] = {}
@@ -44,11 +43,9 @@ class Admission:
     def ask(self, claim: Claim, request: Request, cache: PrefixCache) -> bool:
         """Whether a turn may start at once. An episode's first one waits for `admit`."""
         if not (last := claim.latest):
-            if claim.is_waiting:
-                claim.also_waiting.append(request)
-            else:
-                self.waiting.append((claim, request))
-            claim.is_waiting = True
+            if not claim.waiting:
+                self.waiting.append(claim)
+            claim.waiting.append(request)
             return False
         request.known = min(_common(last, request), max(last.known, len(last.slots)))
         reuse(request, cache, {})
@@ -60,7 +57,8 @@ class Admission:
         admitted: list[Request] = []
         room = cache.room - sum(map(self._owed, self._started)) if self.waiting else 0
         while self.waiting:
-            claim, request = self.waiting[0]
+            claim = self.waiting[0]
+            request = claim.waiting[0]
             before = next(reversed(self._started), None)
             claim.start, claim.shared = (
                 len(request.ids),
@@ -70,8 +68,8 @@ class Admission:
                 break
             room -= self._owed(claim)
             claim.latest, self._started[claim] = request, None
-            admitted += self.waiting.popleft()[1], *claim.also_waiting
-            claim.also_waiting = []
+            admitted += self.waiting.popleft().waiting
+            claim.waiting = []
         return admitted
 
     def end_turn(self, claim: Claim, request: Request, cache: PrefixCache) -> None:
@@ -87,7 +85,7 @@ class Admission:
             growth = self._expected_growth(claim)
             self._growth = growth + (max(len(claim.latest.ids) - claim.start, 0) - growth) / _MEMORY
         else:
-            self.waiting = deque(each for each in self.waiting if each[0] is not claim)
+            self.waiting = deque(each for each in self.waiting if each is not claim)
 
     def _let_go(self, claim: Claim, cache: PrefixCache) -> None:
         if claim.latest and claim.latest in self.paused:

@@ -12,7 +12,7 @@ from strop.models.hardware import Footprint
 from strop.models.model import Model
 from strop.sampling.admission import Admission, Claim
 from strop.sampling.engine import Decode, Engine, Job
-from strop.sampling.sampler import Generate, Generation, Params, SamplerSettings, Usage
+from strop.sampling.sampler import Generate, Generation, Params, SamplerSettings, Scores, Usage
 from strop.sampling.scheduler import Request
 
 # On a CPU a pass waits briefly for episodes that are in a tool call. With quick tools, batches and so their rounding
@@ -48,6 +48,7 @@ class EmbeddedSampler:
         self._closed: list[Claim] = []
         self._driver: asyncio.Task[None] | None = None
         self._between_passes = asyncio.Lock()
+        self._is_paused = False
         self._sessions = 0
         self._changed = asyncio.Event()
         self._savings_s = self._max_savings_s = _MAX_WAIT_S if on_cpu else 0.0
@@ -58,20 +59,24 @@ class EmbeddedSampler:
         assert job.ended_by
         return Generation(tuple(job.ids[len(ids) :]), tuple(job.logprobs), tuple(job.versions), job.ended_by)
 
-    async def score(self, ids: Sequence[int], start: int = 1) -> list[float]:
-        job = Job(list(ids[:-1]), start - 1, params=Params(1), targets=ids[start:])
+    async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
+        job = Job(list(ids[:-1]), start - 1, params=Params(1, top_k=top_k), targets=ids[start:])
         if job.targets:
             await self._finish(job, None, len(job.ids))
-        return job.logprobs
+        return Scores(job.logprobs, job.top_ids, job.top_logprobs)
 
     async def update(self, weights: Model, version: int) -> None:
         if weights is not self._model:
             raise ValueError("the embedded sampler runs on the learner's own model")
-        async with self._between_passes:
-            self._restart(version)
+        await self._pause()
+        self._restart(version)
+        self._go_on()
 
-    async def release(self) -> Usage:
-        await self.update(self._model, self._engine.version)
+    async def release(self, until_update: bool = False) -> Usage:
+        await self._pause()
+        self._restart(self._engine.version)
+        if not until_update:
+            self._go_on()
         usage, self._engine.usage = self._engine.usage, Usage()
         return usage
 
@@ -98,6 +103,15 @@ class EmbeddedSampler:
             await ticket.done
         finally:
             del self._tickets[job]
+
+    async def _pause(self) -> None:
+        if not self._is_paused:
+            await self._between_passes.acquire()
+            self._is_paused = True
+
+    def _go_on(self) -> None:
+        self._is_paused = False
+        self._between_passes.release()
 
     def _wake(self) -> None:
         self._changed.set()

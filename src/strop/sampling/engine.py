@@ -30,12 +30,14 @@ Decode = Callable[[Sequence[int]], str]
 
 @dataclass(eq=False, kw_only=True)
 class Job(Request):
-    """Samples with `params`, or else scores `targets`."""
+    """Samples with `params`, or else scores `targets` and notes the `top_k` at each."""
 
     params: Params
     targets: Sequence[int] = ()
     logprobs: list[float] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
+    top_ids: list[list[int]] = field(default_factory=list)
+    top_logprobs: list[list[float]] = field(default_factory=list)
     ended_by: Literal["stop_id", "stop_string", "length"] | None = None
 
 
@@ -109,8 +111,9 @@ class Engine:
 
     def _sample(self, jobs: Sequence[Job], logits: Tensor) -> None:
         model, params = self._model, [job.params for job in jobs]
-        temperatures = torch.tensor([[each.temperature or 1.0] for each in params], device=model.device)
-        logprobs = policy_logprobs(logits, model.vocabulary, temperatures)
+        temperatures = [each.temperature or 1.0 for each in params]
+        tempered = 1.0 if set(temperatures) == {1.0} else torch.tensor(temperatures, device=model.device)[:, None]
+        logprobs = policy_logprobs(logits, model.vocabulary, tempered)
         weights = logprobs.exp()
         for row, each in enumerate(params):
             if each.temperature == 0 or each.top_k or each.top_p < 1:
@@ -153,9 +156,14 @@ class Engine:
         for job in jobs:
             targets.append(job.targets[len(job.logprobs) + seen[job]])
             seen[job] += 1
-        logprobs = logits.float().log_softmax(-1).gather(1, self._model.tensor(targets)[:, None])[:, 0]
-        for job, logprob in zip(jobs, logprobs.tolist(), strict=True):
+        logprobs = logits.float().log_softmax(-1)
+        chosen = logprobs.gather(1, self._model.tensor(targets)[:, None])[:, 0]
+        vocabulary = self._model.vocabulary
+        top = logprobs[:, :vocabulary].topk(min(max(job.params.top_k for job in jobs), vocabulary))
+        for job, logprob, ids, values in zip(jobs, chosen.tolist(), top[1].tolist(), top[0].tolist(), strict=True):
             job.logprobs.append(logprob)
+            job.top_ids.append(ids[: job.params.top_k])
+            job.top_logprobs.append(values[: job.params.top_k])
             if len(job.logprobs) == len(job.targets):
                 job.ended_by = "length"
 

@@ -44,6 +44,15 @@ class Generation:
     ended_by: Literal["stop_id", "stop_string", "length"]
 
 
+@dataclass(frozen=True)
+class Scores:
+    """Raw log-probabilities. At each position: that of the token there, and the likeliest ids with theirs."""
+
+    logprobs: list[float]
+    top_ids: list[list[int]]
+    top_logprobs: list[list[float]]
+
+
 Generate = Callable[[Sequence[int], Params], Awaitable[Generation]]
 
 
@@ -67,14 +76,17 @@ class Generator(Protocol):
 class Sampler(Generator, Protocol):
     async def generate(self, ids: Sequence[int], params: Params) -> Generation: ...
 
-    async def score(self, ids: Sequence[int], start: int = 1) -> list[float]:
-        """The raw log-probability of each token from `start` on."""
+    async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
+        """Of each token from `start` on."""
         ...
 
     async def update(self, weights: Any, version: int) -> None:
         """Samples with what `Learner.weights` returned from now on."""
         ...
 
-    async def release(self) -> Usage:
-        """Gives up its caches, so that the learner has their memory. Returns what it did since the last time."""
+    async def release(self, until_update: bool = False) -> Usage:
+        """Gives up its caches, so that the learner has their memory. Returns what it did since the last time.
+
+        `until_update` says that the learner is about to change the weights. A sampler that shares them must wait.
+        """
         ...

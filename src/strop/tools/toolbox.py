@@ -158,6 +158,8 @@ class Tools:
                     raise RunError(f"The tool {call.tool} gave a reward that is no number on {self._episode.origin}.")
                 parts, part = self._episode.reward_parts, f"tool/{call.tool}"
                 parts[part] = parts.get(part, 0.0) + result.reward
+                if turns := len(self._episode.turns):
+                    self._episode.reward_turn(turns - 1, result.reward)
         return [result for _, result in finished]
 
     async def _run(self, request: Request) -> tuple[Call, ToolResult]:

@@ -11,20 +11,18 @@ import torch
 import transformers
 
 from strop.errors import InputError, RewardError, RunError
-from strop.learning.native import NativeLearner
-from strop.learning.optimizer import Adam
-from strop.models.model import Model
 from strop.runs import checkpoints
 from strop.runs.episodes import load_episodes
 from strop.runs.folder import Metrics, RunFolder
+from strop.runs.trackers import Tracked, tracking
 from strop.training import recipe_files, resume, stopping
 from strop.training.display import Display
 from strop.training.loop import Loop
+from strop.training.parts import Parts
 from strop.training.plan import show_plan, warn_of_dropped
 from strop.training.recipe import Recipe
 from strop.training.rollout import Rollout
 from strop.training.setup import Setup
-from strop.training.update import MAX_GAP, Updater
 
 log = logging.getLogger(__name__)
 
@@ -38,6 +36,7 @@ def train(recipe: AnyRecipe) -> Path:
     folder = RunFolder(Path(recipe.output))
     with _session() as display:
         setup = Setup(recipe, folder)
+        setup.get_ready_to_train()
         tasks, held_out = setup.tasks("train"), setup.tasks("eval")
         eval_tasks = setup.for_evaluation(held_out)
         with folder.lock():
@@ -45,16 +44,23 @@ def train(recipe: AnyRecipe) -> Path:
             show_plan(setup, tasks, held_out, eval_tasks)
             resume.begin(folder, setup, tasks, checkpoint)
             setup.pin_base(folder)
-            model = setup.load_model(checkpoint.model if checkpoint else None, learns=True)
-            rollout, updater = Rollout(setup, setup.sampler(model), display), _updater(setup, model)
-            loop = Loop(folder, rollout, updater, tasks, eval_tasks, checkpoint)
-            try:
-                _with_workers(setup, loop.run)
-            except RewardError:
-                resume.note_reward_failure(folder)
-                raise
-        _show_before_and_after(display, folder, loop.step)
-        log.info("\nDone: step %d is in %s", loop.step, folder.path)
+            sampler, updater = Parts(setup).for_training(checkpoint)
+            run = Tracked(
+                folder.path,
+                folder.info()["created"],
+                recipe_files.as_plain(recipe),
+                checkpoint.step + 1 if checkpoint else 0,
+            )
+            with tracking(recipe.trackers, run) as track:
+                loop = Loop(folder, Rollout(setup, sampler, display), updater, tasks, eval_tasks, checkpoint, track)
+                try:
+                    _with_workers(setup, loop.run)
+                except RewardError:
+                    resume.note_reward_failure(folder)
+                    raise
+        if recipe.reward:
+            _show_before_and_after(display, folder, loop.progress.step)
+        log.info("\nDone: step %d is in %s", loop.progress.step, folder.path)
     return folder.path
 
 
@@ -67,6 +73,8 @@ def evaluate(recipe: AnyRecipe, *, step: int | None = None) -> Metrics:
 def evaluate_weights(recipe: Recipe, run: RunFolder | None, step: int | None) -> Metrics:
     if not recipe.data.eval:
         raise InputError("data.eval names nothing to evaluate on. Set it in the recipe, or add data.eval=FILE.")
+    if not recipe.reward:
+        raise InputError("Evaluation plays tasks and grades them, and the recipe has no reward. Add one: reward=math.")
     if step is not None and not run:
         raise InputError("Only a run folder has steps to choose from, and this is a recipe.")
     with _session() as display:
@@ -84,14 +92,14 @@ def evaluate_weights(recipe: Recipe, run: RunFolder | None, step: int | None) ->
         log.info("Evaluating %s on %s of %s rows.", weights, f"{len(tasks):,}", f"{len(held_out.all):,}")
         if not run and RunFolder(Path(recipe.output)).exists:
             log.info("That is the recipe's model. For the trained one, evaluate the run folder %s", recipe.output)
-        rollout = Rollout(setup, setup.sampler(setup.load_model(checkpoint.model if checkpoint else None)), display)
-        _, metrics = _with_workers(setup, lambda: rollout.evaluate(tasks, checkpoint.step if checkpoint else 0))
+        rollout = Rollout(setup, Parts(setup).for_evaluation(checkpoint), display)
+        _, metrics = _with_workers(setup, lambda: rollout.evaluate(tasks))
     return {"weights": weights, "dropped_rows": len(held_out.dropped)} | metrics
 
 
 def _as_recipe(recipe: AnyRecipe) -> Recipe:
     if isinstance(recipe, Recipe):
-        return recipe_files.validate(Recipe, dict(recipe))  # sections may have been changed since it was made
+        recipe = recipe.model_dump()  # sections may have been changed since it was made
     return recipe_files.validate(Recipe, dict(recipe)) if isinstance(recipe, Mapping) else Recipe.load(recipe)
 
 
@@ -115,18 +123,6 @@ def _with_workers(setup: Setup, work: Callable[[], Awaitable[T]]) -> T:
             return await work()
 
     return stopping.run(main())
-
-
-def _updater(setup: Setup, model: Model) -> Updater:
-    recipe, settings = setup.recipe, setup.recipe.train
-    adam = Adam(settings.max_grad_norm, settings.weight_decay, settings.betas)
-    learner = NativeLearner(model, recipe.learner, adam, recipe.rollout.temperature)
-    reference = None
-    if recipe.algorithm.kl_weight:
-        frozen = model.without_adapter() if recipe.model.lora else setup.load_model()
-        reference = setup.sampler(frozen, contexts=2)
-    max_gap = settings.max_logprob_gap or MAX_GAP[setup.dtype]
-    return Updater(learner, reference, recipe.algorithm, settings.updates_per_step, max_gap)
 
 
 def _show_before_and_after(display: Display, folder: RunFolder, last_step: int) -> None:

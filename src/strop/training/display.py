@@ -72,15 +72,14 @@ class Display(logging.Handler):
     def advance(self) -> None:
         self._done += 1
 
-    def step(self, line: Metrics) -> None:
-        self._started = self._started or time.monotonic() - line["time/step_s"]
+    def step(self, line: Metrics, last_step: int) -> None:
+        self._started, self._last_step = self._started or time.monotonic() - line["time/step_s"], last_step
         self._lines.append(line)
         self._seconds_per_step = (time.monotonic() - self._started) / len(self._lines)
-        self.say(
-            f"step {line['step']:>{len(str(self._last_step))}}/{self._last_step}  reward {line['reward/mean']:.3f}  "
-            f"tool use {line['tools/use_rate']:4.0%}  {line['time/step_s']:5.1f} s  {self._time_left()} left  "
-            + _counts(line, "stop", StopReason)
-        )
+        parts = [f"step {line['step']:>{len(str(last_step))}}/{last_step}"]
+        parts += [f"{title} {line[name]:.3f}" for title, name in _headlines(line).items() if line[name] is not None]
+        parts += [f"{line['time/step_s']:5.1f} s", f"{self._time_left()} left"]
+        self.say("  ".join(parts + [_counts(line, "stop", StopReason)] * ("entropy" in line)))
 
     def evaluation(self, metrics: Metrics, step: int) -> None:
         self.say(f"eval at step {step}: {describe_evaluation(metrics)}", "bold")
@@ -113,14 +112,24 @@ class Display(logging.Handler):
         elif self._phase:
             table.add_row(self._phase)
         if lines := self._lines[-40:]:
-            for title, name in (("reward", "reward/mean"), ("tool use", "tools/use_rate")):
-                table.add_row(title, _sparkline([line[name] for line in lines]), f"{lines[-1][name]:.2f}")
+            for title, name in _headlines(lines[-1]).items():
+                values = [line[name] or 0.0 for line in lines]
+                table.add_row(title, _sparkline(values), f"{values[-1]:.2f}")
             table.add_row("calls", _counts(lines[-1], "tools", CallStatus) or "none")
             table.add_row("stops", _counts(lines[-1], "stop", StopReason))
         return Group("", table)
 
 
+def _headlines(line: Metrics) -> dict[str, str]:
+    if "entropy" not in line:  # nothing was sampled
+        return {"loss": "loss"}
+    titles = {"reward": "reward/mean", "KL to the teacher": "distill", "tool use": "tools/use_rate"}
+    return {title: name for title, name in titles.items() if name in line}
+
+
 def describe_evaluation(metrics: Metrics) -> str:
+    if "loss" in metrics:
+        return f"loss {metrics['loss']:.3f}, {metrics['episodes']:,} conversations"
     low, high = metrics["reward/low"], metrics["reward/high"]
     parts = [f"reward {metrics['reward/mean']:.3f}" + (f" (95%: {low:.3f} to {high:.3f})" if low is not None else "")]
     parts += [f"{name} {value:.3f}" for name, value in metrics.items() if name.startswith("pass@")]

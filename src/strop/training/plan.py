@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from strop.data.tasks import Task, Tasks
-from strop.learning.native import micro_batch_tokens, recomputes
+from strop.learning.native import micro_batch_sizes, recomputes
 from strop.models.hardware import available_memory
 from strop.sampling.embedded import cache_capacity
+from strop.training.flight import tasks_ahead
 from strop.training.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -18,13 +19,13 @@ log = logging.getLogger(__name__)
 
 def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[Task]) -> None:
     recipe, rules = setup.recipe, setup.rules
-    settings, samples = recipe.train, recipe.rollout.samples_per_task
+    settings, samples = recipe.train, recipe.samples_per_task
     total, trained = setup.footprint.parameters, setup.footprint.trained
-    tasks = settings.total_tasks(len(train.all))
+    tasks = settings.tasks_left(len(train.all))
     episodes, updates = settings.tasks_per_step * samples, settings.updates_per_step
     per_update = " or ".join(map(str, sorted({episodes // updates, math.ceil(episodes / updates)})))
     memory, available = _memory(setup), available_memory(setup.device)
-    checkpoint = 12 * trained  # the weights and Adam's two moments, in fp32
+    checkpoint = 12 * trained * _learners(setup)  # the weights and Adam's two moments, in fp32
     disk = checkpoint * (settings.keep_checkpoints + 1)  # a new one is written before an old one goes
     free = shutil.disk_usage(next(each for each in Path(recipe.output, "x").parents if each.exists())).free
     tools = setup.runner.toolbox.chosen(None)
@@ -32,19 +33,25 @@ def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[T
         "model": f"{setup.model.path}: {total:,} parameters, {'all' if trained == total else f'{trained:,}'} trained, "
         f"{str(setup.dtype).removeprefix('torch.')} on {setup.device}",
         "data": f"{len(train.all):,} training rows; evaluation on {len(evaluated):,} of {len(held_out.all):,}; "
-        f"prompts of up to {setup.longest_prompt:,} tokens",
+        f"{'conversations' if recipe.algorithm.is_supervised else 'prompts'} of up to {setup.longest_prompt:,} tokens",
         "tools": f"{', '.join(tools)} ({setup.chat.format} format)" if tools else "none",
-        "reward": ", ".join(reward.name for reward in setup.runner.grader.rewards),
+        "reward": ", ".join(reward.name for reward in setup.runner.grader.rewards) or "none",
+        "method": _method(setup),
         "episode": f"up to {rules.max_turns} turn(s) of {rules.params.max_tokens:,} tokens, "
         f"in a context of {rules.max_context_tokens:,}",
         "step": f"{settings.tasks_per_step} tasks x {samples} samples = {episodes} episodes, "
-        f"in {updates} update(s) of {per_update}",
+        f"in {updates} update(s) of {per_update}"
+        + f", {settings.epochs_per_step} times over"
+        * (settings.epochs_per_step > 1),
         "run": f"{math.ceil(tasks / settings.tasks_per_step):,} steps, {tasks / len(train.all):.2f} epochs, "
         f"into {recipe.output}",
         "memory": f"up to about {_gb(sum(memory.values()))} of {_gb(available)}: "
         + ", ".join(f"{name} {_gb(size)}" for name, size in memory.items()),
         "disk": f"{_gb(checkpoint)} a checkpoint, {_gb(disk)} at most, of {_gb(free)} free",
     }
+    if recipe.algorithm.is_supervised:
+        plan["step"] = f"{episodes} conversations, " + plan["step"].partition(", ")[2]
+        del plan["episode"]
     log.info("\n".join(f"{name:8}{text}" for name, text in plan.items()))
     if sum(memory.values()) > available:
         log.warning("This may not fit in memory. `model.lora` and `learner.micro_batch_tokens` lower the need.")
@@ -59,23 +66,38 @@ def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[T
 
 def warn_of_dropped(tasks: Tasks) -> None:
     if tasks.dropped:
-        log.warning(
-            "%d rows were dropped because their prompts are too long, such as %s.", len(tasks.dropped), tasks.dropped[0]
-        )
+        log.warning("%d rows were dropped because they are too long, such as %s.", len(tasks.dropped), tasks.dropped[0])
+
+
+def _method(setup: Setup) -> str:
+    algorithm, lag = setup.algorithm, setup.recipe.rollout.max_lag
+    credit, loss = (Path(getattr(each, "__name__", str(each))).name for each in (algorithm.credit, algorithm.loss))
+    parts = [f"{algorithm.use}: credit {credit}, loss {loss}, {algorithm.aggregation}"]
+    if algorithm.teacher:
+        parts.append(f"{algorithm.distill} to {', '.join(setup.teachers.paths.values())}")
+    if lag:
+        parts.append(f"a lag of up to {lag} step(s), correction {algorithm.correction}")
+    return "; ".join(parts)
+
+
+def _learners(setup: Setup) -> int:
+    return 2 if setup.algorithm.credit == "gae" else 1
 
 
 def _memory(setup: Setup) -> dict[str, int]:
     """In bytes, if every episode runs to its limits and nothing is shared."""
     recipe, rules, footprint = setup.recipe, setup.rules, setup.footprint
-    longest = min(rules.max_context_tokens, setup.longest_prompt + rules.most_sampled)
-    step_tokens = recipe.train.tasks_per_step * recipe.rollout.samples_per_task * longest
-    pass_tokens = min(max(micro_batch_tokens(recipe.learner, footprint, setup.device), longest), step_tokens)
+    sampled = 0 if recipe.algorithm.is_supervised else rules.most_sampled
+    longest, tasks = min(rules.max_context_tokens, setup.longest_prompt + sampled), recipe.train.tasks_per_step
+    step_tokens = tasks * recipe.samples_per_task * longest
+    played_tokens = (tasks + tasks_ahead(tasks, recipe.rollout.max_lag)) * recipe.samples_per_task * longest
+    pass_tokens = min(max(micro_batch_sizes(recipe.learner, footprint)[-1], longest), step_tokens)
     recomputed = recomputes(recipe.learner, pass_tokens, footprint)
     activations = pass_tokens * (footprint.recomputed_per_token if recomputed else footprint.activations_per_token)
-    cache = min(step_tokens, cache_capacity(recipe.sampler, footprint)) * footprint.cache_per_token
-    copies = 2 if recipe.algorithm.kl_weight and not recipe.model.lora else 1
+    cache = min(played_tokens, cache_capacity(recipe.sampler, footprint)) * footprint.cache_per_token
     return {
-        "weights": copies * footprint.weights,
+        "weights": footprint.weights,
+        **({"other models": footprint.other_models} if footprint.other_models else {}),
         "optimizer": footprint.optimizer,
         "activations or cache": max(activations, cache),
     }

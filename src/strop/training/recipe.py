@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
@@ -13,6 +14,7 @@ from strop.data.tasks import DataSettings
 from strop.learning.learner import LearnerSettings
 from strop.models.settings import ModelSettings
 from strop.rewards.grader import RewardSettings
+from strop.runs.trackers import TrackerSettings
 from strop.sampling.sampler import SamplerSettings
 from strop.settings import LocalPath, OneOrMany, Settings
 from strop.tools.toolbox import ToolSettings
@@ -26,6 +28,7 @@ class TrainSettings(Settings):
     epochs: PositiveFloat | None = None
     tasks_per_step: PositiveInt = 8
     updates_per_step: PositiveInt = 1
+    epochs_per_step: PositiveInt = 1
     learning_rate: NonNegativeFloat = 1e-6
     warmup_steps: NonNegativeInt = 0
     schedule: Literal["constant", "linear", "cosine"] = "constant"
@@ -42,11 +45,11 @@ class TrainSettings(Settings):
             raise ValueError("give `steps` or `epochs`, not both. An override can clear one: train.steps=null")
         return self
 
-    def total_tasks(self, rows: int, step: int = 0, position: int = 0) -> int:
-        """How many tasks the whole run trains on, if its first `step` steps took `position` of them."""
+    def tasks_left(self, rows: int, step: int = 0, position: int = 0) -> int:
+        """How many tasks the run still trains on, if its first `step` steps used `position` of them."""
         if self.steps:
-            return position + max(self.steps - step, 0) * self.tasks_per_step
-        return max(position, math.ceil(round((self.epochs or 1) * rows, 6)))
+            return max(self.steps - step, 0) * self.tasks_per_step
+        return max(math.ceil(round((self.epochs or 1) * rows, 6)) - position, 0)
 
     def rate(self, step: int, last_step: int) -> float:
         """The learning rate. Steps count from 1, and none has a rate of zero."""
@@ -75,7 +78,7 @@ class Recipe(Settings):
     tools: Annotated[list[ToolSettings], OneOrMany] = Field(default_factory=list)
     tool_format: ToolFormat = "auto"
     chat: ChatSettings = Field(default_factory=ChatSettings)
-    reward: Annotated[list[RewardSettings], OneOrMany] = Field(min_length=1)
+    reward: Annotated[list[RewardSettings], OneOrMany] = Field(default_factory=list)
     agent: AgentSettings = Field(default_factory=AgentSettings)
     algorithm: AlgorithmSettings = Field(default_factory=AlgorithmSettings)
     rollout: RolloutSettings = Field(default_factory=RolloutSettings)
@@ -83,6 +86,7 @@ class Recipe(Settings):
     eval: EvalSettings = Field(default_factory=EvalSettings)
     sampler: SamplerSettings = Field(default_factory=SamplerSettings)
     learner: LearnerSettings = Field(default_factory=LearnerSettings)
+    trackers: Annotated[list[TrackerSettings], OneOrMany] = Field(default_factory=list)
     device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
     output: LocalPath = Field(default_factory=lambda: os.path.abspath("runs/default"), min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**63)
@@ -92,15 +96,47 @@ class Recipe(Settings):
         """Reads a YAML file, a built-in recipe or a run's. Overrides are written `train.steps=5`."""
         return recipe_files.load(cls, source, overrides)
 
+    @property
+    def samples_per_task(self) -> int:
+        return 1 if self.algorithm.is_supervised else self.rollout.samples_per_task
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        episodes = self.train.tasks_per_step * self.rollout.samples_per_task
-        if self.rollout.samples_per_task < 2:
-            raise ValueError("GRPO compares the samples of a task, so rollout.samples_per_task must be at least 2")
+        algorithm, episodes = self.algorithm, self.train.tasks_per_step * self.samples_per_task
+        algorithm.check_rollout(self.samples_per_task, self.rollout.max_lag)
+        if not self.reward and algorithm.uses_rewards:
+            raise ValueError("reward: this key is required, except with `algorithm: sft` or `algorithm: distill`")
+        if not self.reward and self.data.eval and not algorithm.is_supervised:
+            raise ValueError("`data.eval` needs a `reward` to grade by. Distillation only reports it")
+        if algorithm.resolved().credit == "remax" and any(reward.per == "group" for reward in self.reward):
+            raise ValueError("remax grades its greedy episode alone, which a reward with `per: group` cannot do")
         if self.train.updates_per_step > episodes:
             raise ValueError(f"train.updates_per_step is more than a step's {episodes} episodes")
-        if self.tool_format != "auto" and not self.tools:
+        if self.tool_format != "auto" and not (self.tools or algorithm.is_supervised):
             raise ValueError("tool_format is set, but there are no tools. Add `tools`, or set tool_format=auto")
-        if self.eval.model_dump() != EvalSettings().model_dump() and not self.data.eval:
+        if self.eval.changed() and not self.data.eval:
             raise ValueError("`eval` has settings, but `data.eval` names nothing to evaluate on")
+        if idle := next(self._idle_keys(), None):
+            raise ValueError(idle)
         return self
+
+    def _idle_keys(self) -> Iterator[str]:
+        data, algorithm = self.data, self.algorithm
+        if "teacher_field" in data.changed() and not any(teacher.name for teacher in algorithm.teacher):
+            yield "data.teacher_field has no effect unless teachers have a `name`"
+        if not algorithm.is_supervised:
+            for key in sorted(data.changed() & {"messages_field", "thinking_field"}):
+                yield f"data.{key} is for `strop sft`"
+            if any(source.kind == "run" for source in (*data.train, *data.eval)):
+                yield "data: the episodes of a run are data for `strop sft`"
+            return
+        if self.reward and not data.eval:
+            yield "in supervised training a reward only grades `data.eval`, which is not set"
+        idle = [f"rollout.{key}" for key in self.rollout.changed() & {"samples_per_task", "max_lag"}]
+        idle += ["train.max_logprob_gap"] * bool(self.train.max_logprob_gap)
+        if not self.reward:  # no episode is ever played
+            idle += [f"rollout.{key}" for key in self.rollout.changed() - {"max_context_tokens"}]
+            idle += [f"eval.{key}" for key in self.eval.changed() - {"every_steps", "max_tasks"}]
+            idle += ["agent"] * bool(self.agent.changed())
+        for key in sorted(idle):
+            yield f"{key} has no effect on this supervised run"

@@ -34,13 +34,14 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
-def load(cls: type[S], source: str | os.PathLike[str], overrides: Sequence[str]) -> S:
+def load(cls: type[S], source: str | os.PathLike[str], overrides: Sequence[str], **defaults: Any) -> S:
     path = _locate(source)
     if path.stat().st_size > _MAX_BYTES:
         raise InputError(f"{path} is too large to be a recipe")
     values, node = _parse(path.read_bytes(), path.name)
     if not isinstance(values, dict):
         raise InputError(f"{path.name}: a recipe is a mapping with at least the keys model, data and reward")
+    values = defaults | values
     values.setdefault("output", Typed(f"runs/{path.resolve().parent.name if path.stem == 'recipe' else path.stem}"))
     for override in overrides:
         key, is_assignment, text = override.partition("=")

@@ -4,11 +4,11 @@ import importlib.metadata
 import logging
 import platform
 from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 import yaml
 
+from strop.algorithms.own import own_code
 from strop.data.tasks import Tasks
 from strop.errors import InputError, shorten
 from strop.models.files import fingerprint
@@ -51,8 +51,7 @@ def begin(folder: RunFolder, setup: Setup, tasks: Tasks, checkpoint: Checkpoint 
         log.info("Metrics and episodes that no checkpoint covers were moved to %s", aside)
     if not checkpoint:
         with writing(folder.path):
-            if Path(setup.model.path) != (folder.path / "base").resolve():
-                remove(folder.path / "base")  # of a start that came to nothing
+            remove(folder.path / "base")  # of a start that came to nothing
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
     start = {"time": now, "step": checkpoint.step if checkpoint else 0, "versions": versions, "changes": changes}
     current = {"identity": identity, "recipe": recipe, "dropped_rows": {"overlong": tasks.dropped}}
@@ -78,11 +77,16 @@ def _identity(setup: Setup, tasks: Tasks) -> dict[str, Any]:
         | ({"answer_field": recipe.data.answer_field} if each.needs_answer else {})
         for each in setup.runner.grader.rewards
     ]
+    algorithm = as_plain(recipe.algorithm.resolved())
+    algorithm |= {key: code.fingerprint() for key, code in own_code(setup.algorithm).items()}
+    algorithm["teacher"] = [{"name": name, "path": fingerprint(path)} for name, path in setup.teachers.paths.items()]
+    # As text, so that a new entry is a difference.
+    algorithm |= {key: str(sorted(algorithm[key].items())) for key in ("parts", "reject")}
     return {
         "model": {"path": fingerprint(setup.model.path), "lora": as_plain(recipe.model)["lora"]},
-        "data": {"train": tasks.fingerprint()},
+        "data": {"train": tasks.fingerprint},
         "reward": rewards,
-        "algorithm": as_plain(recipe.algorithm),
+        "algorithm": algorithm,
         "seed": recipe.seed,
     }
 

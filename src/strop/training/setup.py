@@ -3,24 +3,33 @@
 import random
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Literal
 
 from strop.agents.policy import Rules
 from strop.agents.runner import Runner, find_agent
+from strop.agents.transcript import demonstrated
+from strop.algorithms.own import check_own_code
 from strop.chat.chat import Chat
+from strop.data.conversations import Conversation, conversation
+from strop.data.files import Rows
+from strop.data.sources import SourceSettings, rows
 from strop.data.tasks import Task, Tasks, required
+from strop.episodes.episode import Episode
 from strop.errors import InputError
 from strop.models import files
 from strop.models.hardware import Footprint, choose_device, choose_dtype
-from strop.models.model import Model
 from strop.rewards.grader import Grader
 from strop.runs import checkpoints
+from strop.runs.best import best_rows
 from strop.runs.folder import RunFolder
-from strop.sampling.embedded import EmbeddedSampler, cache_capacity
+from strop.sampling.embedded import cache_capacity
 from strop.sampling.sampler import Params
+from strop.settings import listed
 from strop.tools.toolbox import Toolbox
 from strop.training.recipe import Recipe
+from strop.training.teachers import Teachers
 
 _DEFAULT_CONTEXT_TOKENS = 4096
 
@@ -33,19 +42,21 @@ class Setup:
         today = datetime.fromisoformat(info["created"]).date() if info else datetime.now(UTC).date()
         agent, toolbox = find_agent(recipe.agent), Toolbox(recipe.tools)
         grader = Grader(recipe.reward, recipe.data.answer_field)
-        self.model, self._is_from_a_run = recipe.model, False
-        if run and info and info["recipe"]["model"]["path"] == recipe.model.path and (run.path / "base").is_dir():
-            self._use_weights(run.path / "base")
-        elif (earlier := RunFolder(Path(recipe.model.path))).exists:
-            self._use_weights(checkpoints.choose(earlier, None).model)
-            self._is_from_a_run = True
+        pinned = (
+            checkpoints.pinned_base(run)
+            if run and info and info["recipe"]["model"]["path"] == recipe.model.path
+            else None
+        )
+        self._use_weights(str(pinned.resolve()) if pinned else checkpoints.weights_of(recipe.model.path))
+        self._is_from_a_run = not pinned and self.model.path != recipe.model.path
         self.device = choose_device(recipe.device)
         self.dtype = choose_dtype(recipe.model.dtype, self.device)
         self.config = files.load_config(self.model.path)
         self.footprint = Footprint.of(self.config, recipe.model, self.device)
         self.tokenizer = files.load_tokenizer(self.model.path)
-        tool_format = recipe.tool_format if recipe.tools else None
-        self.chat = Chat(self.tokenizer, recipe.chat, tool_format, files.load_end_ids(self.model.path), today)
+        self._today, self._chats = today, dict[tuple[bool, bool | None], Chat]()
+        self.chat = self._chat_for(bool(recipe.tools), None)
+        self.vocabulary = self.chat.codec.vocabulary
         if recipe.chat.template:
             self.tokenizer.chat_template = self.chat.template.source  # checkpoints and exports carry it
         self.runner = Runner(agent, self.chat, toolbox, grader)
@@ -54,6 +65,13 @@ class Setup:
         params = Params(rollout.max_tokens_per_turn, recipe.seed, rollout.temperature, stop_ids=stop_ids)
         self.rules = Rules(params, rollout.max_turns, self._context_tokens())
         self.longest_prompt = 0
+        constant = {"constant_tokens": recipe.algorithm.constant_tokens or self.rules.most_sampled}
+        self.algorithm = recipe.algorithm.resolved(rollout.max_lag).model_copy(update=constant)
+
+    @cached_property
+    def teachers(self) -> Teachers:
+        """Only training needs them."""
+        return Teachers(self.recipe, self.tokenizer, self.rules.max_context_tokens)
 
     @property
     def eval_rules(self) -> Rules:
@@ -62,15 +80,30 @@ class Setup:
         params = replace(params, temperature=temperature, top_p=settings.top_p, top_k=settings.top_k)
         return replace(self.rules, params=params)
 
+    def get_ready_to_train(self) -> None:
+        """Checks what evaluation has no use for, and leaves the other models room in the device's memory."""
+        check_own_code(self.algorithm)
+        own, frozen = self.footprint, self.model.model_copy(update={"lora": None})
+        sizes = [
+            Footprint.of(files.load_config(path), frozen, self.device).weights
+            for path in set(self.teachers.paths.values())
+        ]
+        sizes += [own.weights] * bool(self.algorithm.kl_weight and not self.model.lora)
+        sizes += [own.weights + own.optimizer] * (self.algorithm.credit == "gae")
+        self.footprint = replace(own, other_models=sum(sizes))
+
     def pin_base(self, run: RunFolder) -> None:
         if self._is_from_a_run:
-            self._use_weights(checkpoints.pin_base(run, Path(self.model.path)))
+            self._use_weights(str(checkpoints.pin_base(run, Path(self.model.path)).resolve()))
 
-    def _use_weights(self, folder: Path) -> None:
-        self.model = self.model.model_copy(update={"path": str(folder.resolve())})
+    def _use_weights(self, path: str) -> None:
+        self.model = self.recipe.model.model_copy(update={"path": path})
 
     def tasks(self, split: Literal["train", "eval"]) -> Tasks:
-        return Tasks(self.recipe.data, split, self._accept)
+        if self.algorithm.is_supervised and (split == "train" or not self.recipe.reward):
+            return Tasks(self.recipe.data, split, self._fits, conversation, self._rows)
+        has_teacher = split == "train" and bool(self.teachers.paths)
+        return Tasks(self.recipe.data, split, partial(self._accept, has_teacher))
 
     def for_evaluation(self, tasks: Tasks) -> list[Task]:
         """At most `eval.max_tasks` of them: a fair sample, and the same one whatever the seed."""
@@ -81,49 +114,58 @@ class Setup:
         toolbox = self.runner.toolbox
         return self.chat.start(task.prompt, toolbox.schemas(toolbox.chosen(task.tools))).ids
 
-    def load_model(self, trained: Path | None = None, learns: bool = False) -> Model:
-        settings = self.model if trained or learns else self.model.model_copy(update={"lora": None})
-        vocabulary = self.chat.codec.vocabulary
-        return Model(
-            settings,
-            self.device,
-            vocabulary,
-            trained=trained,
-            learns=learns,
-            seed=self.recipe.seed,
-            footprint=self.footprint,
+    def demonstrate(self, task: Conversation) -> Episode:
+        toolbox = self.runner.toolbox
+        schemas = task.schemas or toolbox.schemas(toolbox.chosen(task.tools))
+        return demonstrated(task, self._chat_for(bool(schemas or self.recipe.tools), task.thinking), schemas)
+
+    def _chat_for(self, has_tools: bool, thinking: bool | None) -> Chat:
+        if (has_tools, thinking) not in self._chats:
+            settings = self.recipe.chat.model_copy(deep=True)
+            if thinking is not None:
+                if "enable_thinking" not in self.chat.template.source:
+                    raise InputError(
+                        "the chat template cannot turn thinking on or off. Set `data.thinking_field: null`."
+                    )
+                settings.template_args["enable_thinking"] = thinking
+            tool_format, end_ids = self.recipe.tool_format if has_tools else None, files.load_end_ids(self.model.path)
+            self._chats[has_tools, thinking] = Chat(self.tokenizer, settings, tool_format, end_ids, self._today)
+        return self._chats[has_tools, thinking]
+
+    def _rows(self, source: SourceSettings, default_split: str) -> Rows:
+        if source.kind != "run":
+            return rows(source, default_split)
+        return best_rows(
+            Path(str(source.use)), source.min_reward, source.max_per_task or 1, self.recipe.data.messages_field
         )
 
-    def sampler(self, model: Model, contexts: int | None = None) -> EmbeddedSampler:
-        """`contexts` keeps its cache to the size of so many full contexts."""
-        settings = self.recipe.sampler
-        if contexts:
-            size = contexts * self.rules.max_context_tokens * self.footprint.cache_per_token
-            settings = settings.model_copy(update={"cache_gb": size / 1e9})
-        return EmbeddedSampler(model, self.chat.codec.decode, settings)
-
-    def _accept(self, task: Task) -> bool:
+    def _accept(self, has_teacher: bool, task: Task) -> bool:
+        field = self.recipe.data.answer_field
         if any(reward.needs_answer for reward in self.runner.grader.rewards):
-            gold = required(task.row, self.recipe.data.answer_field, "answer_field")
-            if any(
-                not isinstance(each, str | int | float) or each != each
-                for each in (gold if isinstance(gold, list) else [gold])
-            ):
-                raise InputError(
-                    f"the field {self.recipe.data.answer_field!r} must be text, a number or a list of them"
-                )
-        length, limit = len(self.prompt_ids(task)), self.rules.max_context_tokens
-        if length < limit:
+            golds = listed(required(task.row, field, "answer_field"))
+            if any(not isinstance(each, str | int | float) or each != each for each in golds):
+                raise InputError(f"the field {field!r} must be text, a number or a list of them")
+        if has_teacher:
+            self.teachers.path_for(task.row)
+        return self._fits(task)
+
+    def _fits(self, task: Task) -> bool:
+        limit = self.rules.max_context_tokens
+        if isinstance(task, Conversation):
+            what, length = "conversation", max(len(ids) for ids, _ in self.demonstrate(task).turns_in_context())
+        else:
+            what, length = "prompt", len(self.prompt_ids(task))
+        if fits := length + (what == "prompt") <= limit:
             self.longest_prompt = max(self.longest_prompt, length)
         elif self.recipe.data.overlong == "error":
             raise InputError(
-                f"the prompt is {length:,} tokens as the model sees it, and the context is only {limit:,}. "
+                f"the {what} is {length:,} tokens as the model sees it, and the context is only {limit:,}. "
                 "Raise `rollout.max_context_tokens`, or set `data.overlong: drop`."
             )
-        return length < limit
+        return fits
 
     def _context_tokens(self) -> int:
-        most = getattr(self.config.get_text_config(), "max_position_embeddings", None)
+        most = files.longest_context(self.config)
         tokens = self.recipe.rollout.max_context_tokens or min(_DEFAULT_CONTEXT_TOKENS, most or _DEFAULT_CONTEXT_TOKENS)
         if most and tokens > most:
             raise InputError(f"rollout.max_context_tokens is {tokens:,}, and the model was made for at most {most:,}")

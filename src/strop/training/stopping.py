@@ -24,8 +24,9 @@ def run(work: Coroutine[Any, Any, T]) -> T:
     tasks: list[asyncio.Task[Any] | None] = []
 
     def stop(number: int, frame: object) -> None:
-        for each in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(each, signal.SIG_DFL if len(received) else stop)  # the third ends the process at once
+        if received:  # the third ends the process at once
+            for each in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(each, signal.SIG_DFL)
         received.append(number)
         # Launchers such as `timeout` send a signal twice, which must not cut the tidying up short.
         if len(received) == 1 and tasks and (task := tasks[0]) and not task.done():

@@ -23,6 +23,19 @@ def rewards(episodes: Sequence[Episode]) -> list[float]:
     return [episode.reward for episode in episodes if episode.reward is not None]
 
 
+def is_tied(group: Sequence[Episode]) -> bool:
+    return len(set(rewards(group))) < 2
+
+
+def summarize_step(trained: Groups, dropped: Groups, is_graded: bool) -> Metrics:
+    """Dropped groups count too, or refilling would pull the mean reward towards the middle."""
+    groups = [*trained, *dropped]
+    metrics = summarize(groups) | {"groups": len(groups), "groups/dropped": len(dropped)}
+    if is_graded:
+        return metrics | {"groups/tied": sum(map(is_tied, groups))}
+    return {name: value for name, value in metrics.items() if not name.startswith("reward/")}
+
+
 def summarize(groups: Groups) -> Metrics:
     """At least one episode must have a reward."""
     episodes = flat(groups)
@@ -41,6 +54,7 @@ def summarize(groups: Groups) -> Metrics:
         "turns/mean": statistics.fmean(len(episode.turns) for episode in episodes),
         **{f"stop/{reason}": stops[reason] for reason in typing.get_args(StopReason)},
         "tools/use_rate": statistics.fmean(any(call.status != "malformed" for call in each.calls) for each in episodes),
+        "tools/calls": len(calls),
         **{f"tools/{status}": statuses[status] for status in typing.get_args(CallStatus)},
         "tools/truncated": sum(call.truncated for call in calls),
         "tokens/sampled": sum(episode.sampled_tokens for episode in episodes),

@@ -1,130 +1,115 @@
-"""From a step's groups to new weights: credit, the check of the sampler against the learner, and the updates."""
+"""From a step's groups to new weights, for the policy and for any critic."""
 
-import logging
-import math
-import statistics
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from typing import Any
 
-import torch
-from torch import Tensor
-
-from strop.algorithms import credit
-from strop.algorithms.losses import policy_loss
-from strop.algorithms.settings import AlgorithmSettings
-from strop.episodes.episode import Episode, scored
-from strop.errors import RunError
-from strop.learning.learner import Batch, Learner
+from strop.algorithms.divergences import adapted_weight
+from strop.algorithms.objective import anchored, policy_objective, value_objective
+from strop.algorithms.own import find_loss
+from strop.algorithms.sample import Sample, Tokens, hand_out, joined
+from strop.episodes.episode import Episode
+from strop.learning.learner import Batch
+from strop.runs.checkpoints import Checkpoint
 from strop.runs.folder import Metrics
-from strop.sampling.sampler import Sampler
-from strop.training.summary import Groups, rewards
-from strop.workers.tasks import together
+from strop.training.freshness import check_gap, check_lag
+from strop.training.prepare import Preparer
+from strop.training.recipe import TrainSettings
+from strop.training.summary import Groups
 
-log = logging.getLogger(__name__)
-
-MAX_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}
-"""The mean difference in log-probability that rounding can explain."""
-_MAX_SKIPS_IN_A_ROW = 3
+_COSTS = ("flops/train", "time/optimizer_s", "updates/skipped")
 
 
-@dataclass
 class Updater:
-    learner: Learner
-    reference: Sampler | None
-    algorithm: AlgorithmSettings
-    updates_per_step: int
-    max_gap: float
-    skips_in_a_row: int = 0
-    is_midway: bool = False
-    """Set when the weights begin to change. Until the loop has recorded the step, they must not be saved."""
+    def __init__(self, preparer: Preparer, settings: TrainSettings, max_lag: int, max_gap: float) -> None:
+        self._preparer, self._settings, self._max_lag, self._max_gap = preparer, settings, max_lag, max_gap
+        self.algorithm, self._policy, self._critic = preparer.algorithm, preparer.policy, preparer.critic
+        self._loss = find_loss(self.algorithm)
+        self.kl_weight = self.algorithm.kl_weight
+        self.is_midway = False
+        """Set when the weights begin to change. Until the loop has recorded the step, they must not be saved."""
 
-    async def step(self, groups: Groups, learning_rate: float) -> Metrics:
-        started = time.perf_counter()
-        credited = [pair for group in groups for pair in zip(scored(group), credit.grpo(rewards(group)), strict=True)]
-        count = min(self.updates_per_step, len(credited))
-        shares = [credited[len(credited) * n // count : len(credited) * (n + 1) // count] for n in range(count)]
-        batches = [await self._batch(share, after_update=n > 0) for n, share in enumerate(shares)]
-        metrics: Metrics = {"groups/tied": sum(len(set(rewards(group))) < 2 for group in groups), "tokens/computed": 0}
-        metrics |= {"time/prepare_s": time.perf_counter() - started, "time/optimizer_s": 0.0, "flops/train": 0}
-        means, norms = [], []
-        for batch in batches:
-            output = await self.learner.forward_backward(batch, partial(policy_loss, self.algorithm))
-            if batch is batches[0]:
-                metrics |= await self._gap(batch, output.logprobs, [episode for episode, _ in credited])
-            metrics["tokens/computed"] += output.computed_tokens
-            means.append(output.means)
-            metrics["flops/train"] += output.flops
-            stepping, self.is_midway = time.perf_counter(), True
-            norms.append(self._watch(await self.learner.step(learning_rate)))
-            metrics["time/optimizer_s"] += time.perf_counter() - stepping
-        metrics["time/gradient_s"] = (
-            time.perf_counter() - started - metrics["time/prepare_s"] - metrics["time/optimizer_s"]
+    async def step(self, groups: Groups, step: int, learning_rate: float, probes: Sequence[Episode] = ()) -> Metrics:
+        started, was_sampled = time.perf_counter(), not self.algorithm.is_supervised
+        samples, metrics = await self._preparer.credited(groups, self.kl_weight)
+        if was_sampled:
+            metrics |= check_lag(samples, step - 1, self._max_lag)
+            metrics["entropy"] = float(-joined(samples)["sampler_logprob"].mean())
+        count = min(self._settings.updates_per_step, len(samples))
+        shares = [samples[len(samples) * n // count : len(samples) * (n + 1) // count] for n in range(count)]
+        # An episode without a gradient is skipped, and still counts in the denominators.
+        is_warming_up = step <= self.algorithm.critic.warmup_steps
+        computed = [[each for each in share if self._has_gradient(each) and not is_warming_up] for share in shares]
+        await self._preparer.complete([sample for share in computed for sample in share])
+        await self._policy.fill([sample for share in computed[1:] for sample in share], old_logprob="logprob")
+        metrics["time/prepare_s"] = time.perf_counter() - started
+
+        objective = partial(policy_objective, self._loss, self.algorithm, self.kl_weight)
+        updates = list(zip(shares, computed, strict=True)) * self._settings.epochs_per_step
+        for number, (share, own) in enumerate(updates):
+            more = await self._statistics(own, is_unchanged=not number and not metrics.get("lag/max"))
+            values = await self._policy.backward(share, own, objective, more)
+            if own and not number:
+                hand_out(own, "old_logprob", values["logprob"])
+            if was_sampled and not number:
+                metrics |= await check_gap(self._policy, [*samples, *map(Sample.of, probes)], step - 1, self._max_gap)
+            self.is_midway = True
+            if not is_warming_up:
+                await self._policy.apply(learning_rate)
+        metrics |= self._policy.report() | {"learning_rate": learning_rate}
+        if self._critic:
+            learnt = await self._train_critic(samples, [share for share, _ in updates])
+            metrics |= {name: metrics[name] + learnt.pop(name) for name in _COSTS}
+            metrics |= {f"critic/{name}": value for name, value in learnt.items()}
+        if self.algorithm.kl_target and metrics.get("kl") is not None:
+            metrics["kl_weight"] = self.kl_weight
+            self.kl_weight = adapted_weight(self.kl_weight, metrics["kl"], len(samples), self.algorithm)
+        spent = time.perf_counter() - started
+        return metrics | {"time/gradient_s": spent - metrics["time/prepare_s"] - metrics["time/optimizer_s"]}
+
+    async def held_out_loss(self, episodes: Sequence[Episode]) -> Metrics:
+        return {"loss": float(-(await self._policy.learner.forward(Batch(episodes))).values["logprob"].mean())}
+
+    def weights(self) -> Any:
+        return self._policy.learner.weights()
+
+    async def save(self, folder: Path) -> None:
+        await self._policy.learner.save(folder)
+        if self._critic:
+            await self._critic.learner.save(folder / "critic")
+
+    async def load(self, checkpoint: Checkpoint) -> None:
+        self.kl_weight = checkpoint.progress.kl_weight or self.kl_weight
+        await self._policy.learner.load(checkpoint.path)
+        if self._critic:
+            await self._critic.learner.load(checkpoint.path / "critic")
+
+    def _has_gradient(self, sample: Sample) -> bool:
+        own = self.algorithm
+        has_other_terms = own.teacher or own.entropy_weight or (own.kl_weight and own.kl_in == "loss")
+        return bool(has_other_terms or self._loss.needs_all or sample.columns["advantage"].any())
+
+    async def _statistics(self, samples: Sequence[Sample], is_unchanged: bool) -> Tokens:
+        """While the weights are those that sampled, the sampler's log-probabilities save a pass."""
+        if not (self._loss.statistics and samples):
+            return {}
+        tokens = joined(samples)
+        if is_unchanged:
+            tokens["logprob"] = tokens["old_logprob"] = tokens["sampler_logprob"]
+        else:
+            tokens["logprob"] = (await self._policy.forward(samples, "logprob"))["logprob"]
+            tokens.setdefault("old_logprob", tokens["logprob"])
+        return self._loss.statistics(anchored(tokens, self.algorithm), self.algorithm)
+
+    async def _train_critic(self, samples: Sequence[Sample], shares: Sequence[Sequence[Sample]]) -> Metrics:
+        assert self._critic
+        settings, tokens = self.algorithm.critic, joined(samples)
+        for share in shares:
+            await self._critic.backward(share, share, partial(value_objective, settings.clip), {})
+            await self._critic.apply(settings.learning_rate)
+        error, spread = (
+            float(each.var(correction=0)) for each in (tokens["return"] - tokens["old_value"], tokens["return"])
         )
-        sampled = _sampled_logprobs([episode for episode, _ in credited])
-        return metrics | {
-            **{name: _finite_mean([each.get(name, 0.0) for each in means]) for name in sorted({"loss"}.union(*means))},
-            "grad_norm": _finite_mean(norms),
-            "updates/skipped": sum(not math.isfinite(norm) for norm in norms),
-            "entropy": float(-sampled.mean()) if len(sampled) else None,
-            "learning_rate": learning_rate,
-        }
-
-    async def _batch(self, share: Sequence[tuple[Episode, float]], after_update: bool) -> Batch:
-        # An episode without a gradient is skipped, and still counts in the denominator.
-        active = [(episode, advantage) for episode, advantage in share if advantage or self.reference]
-        episodes = [episode for episode, _ in active]
-        advantages = [advantage for episode, advantage in active for _ in range(episode.sampled_tokens)]
-        columns = {"advantage": torch.tensor(advantages)}
-        if self.reference:
-            columns["reference_logprob"] = await _score(self.reference, episodes)
-            await self.reference.release()
-        if after_update:
-            columns["old_logprob"] = (await self.learner.forward(Batch(episodes))).logprobs
-        return Batch(episodes, columns, sum(episode.sampled_tokens for episode, _ in share))
-
-    async def _gap(self, batch: Batch, logprobs: Tensor, all_episodes: Sequence[Episode]) -> Metrics:
-        if not len(logprobs):  # nothing to train on, so probe
-            batch = Batch([episode for episode in all_episodes if episode.turns][:1])
-            logprobs = (await self.learner.forward(batch)).logprobs
-        if not len(logprobs):
-            raise RunError(
-                "No episode of this step sampled a token: each was over `rollout.max_context_tokens` at once."
-            )
-        gap = (logprobs - _sampled_logprobs(batch.episodes)).abs()
-        if not gap.mean() <= self.max_gap:
-            raise RunError(
-                f"The sampler is not the policy that is being trained: their log-probabilities differ by "
-                f"{gap.mean():.2g} on average, and `train.max_logprob_gap` allows {self.max_gap:g}. "
-                "This step was not trained on."
-            )
-        return {"logprob_gap/mean": float(gap.mean()), "logprob_gap/max": float(gap.max())}
-
-    def _watch(self, norm: float) -> float:
-        self.skips_in_a_row = 0 if math.isfinite(norm) else self.skips_in_a_row + 1
-        if self.skips_in_a_row == _MAX_SKIPS_IN_A_ROW:
-            raise RunError(f"{_MAX_SKIPS_IN_A_ROW} gradients in a row were not finite. None was applied.")
-        if self.skips_in_a_row:
-            log.warning("A gradient was not finite, so its update was skipped.")
-        return norm
-
-
-async def _score(sampler: Sampler, episodes: Sequence[Episode]) -> Tensor:
-    turns = [
-        (each.ids(index), len(turn.ids))
-        for each in episodes
-        for index, turn in enumerate(each.segments)
-        if turn.logprobs
-    ]
-    scores = await together(sampler.score(ids, len(ids) - sampled) for ids, sampled in turns)
-    return torch.tensor([value for values in scores for value in values])
-
-
-def _sampled_logprobs(episodes: Sequence[Episode]) -> Tensor:
-    return torch.tensor([value for episode in episodes for turn in episode.turns for value in turn.logprobs])
-
-
-def _finite_mean(values: Sequence[float]) -> float | None:
-    finite = list(filter(math.isfinite, values))
-    return statistics.fmean(finite) if finite else None
+        return self._critic.report() | {"explained_variance": 1 - error / spread if spread else None}

@@ -1,0 +1,71 @@
+"""Grows an episode's tree turn by turn. Sampled and demonstrated turns get their context in the same way."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+
+from strop.chat.chat import Chat, Context
+from strop.chat.formats import Schema, parameters_of
+from strop.data.conversations import Conversation
+from strop.episodes.episode import Author, Episode, Message, Segment
+from strop.errors import InputError
+from strop.sampling.sampler import Generation
+
+
+@dataclass(frozen=True)
+class _Turn:
+    messages: list[Message]
+    """Up to and including the one that the policy wrote."""
+    leaf: int
+
+
+class Transcript:
+    def __init__(self, episode: Episode, chat: Chat, schemas: Sequence[Schema]) -> None:
+        self._episode, self._chat, self._schemas = episode, chat, schemas
+        self._turns: list[_Turn] = []
+
+    def context(self, messages: list[Message]) -> tuple[int | None, Context]:
+        """The segment to go on from, and the tokens to add to it."""
+        for turn in reversed(self._turns):
+            known = len(turn.messages)
+            if known < len(messages) and messages[:known] == turn.messages:
+                if context := self._chat.extend(messages, known, self._schemas, self._episode.segments[turn.leaf].ids):
+                    return turn.leaf, context
+                break
+        context = self._chat.start(messages, self._schemas)
+        leaf, rest = self._episode.follow(context.ids)
+        return leaf, replace(context, ids=rest)
+
+    def record(self, context: Context, turn: Segment, messages: list[Message], is_first: bool) -> None:
+        """`turn` has the leaf that came with `context` as its parent, and is the last of `messages`."""
+        leaf, body = turn.parent, max(len(context.ids) - context.opening, 0)
+        author: Author = "prompt" if is_first else "tool" if messages[-2]["role"] == "tool" else "user"
+        parts: list[tuple[Author, list[int]]] = [(author, context.ids[:body]), ("template", context.ids[body:])]
+        for writer, ids in parts:
+            if ids:
+                leaf = self._episode.append(Segment(leaf, writer, tuple(ids), self._chat.codec.decode(ids)))
+        self._turns.append(_Turn(list(messages), self._episode.append(replace(turn, parent=leaf))))
+        self._episode.messages = list(messages)
+
+
+def sampled_turn(parent: int | None, turn: Generation, text: str) -> Segment:
+    versions = tuple((version, len(list(run))) for version, run in groupby(turn.versions))
+    return Segment(parent, "policy", turn.ids, text, turn.logprobs, versions)
+
+
+def demonstrated(task: Conversation, chat: Chat, schemas: Sequence[Schema]) -> Episode:
+    """The episode that there would be if the policy had written the conversation's assistant messages."""
+    episode = Episode(copy.deepcopy(task.row), reward=0.0, origin=task.origin)
+    transcript, known = Transcript(episode, chat, schemas), parameters_of(schemas)
+    for name in (call["function"]["name"] for message in task.prompt for call in message.get("tool_calls", ())):
+        if name not in known:
+            raise InputError(f"it calls {name!r}, which is among neither its own tools nor the recipe's")
+    for index in task.trained:
+        messages = task.prompt[: index + 1]
+        leaf, context = transcript.context(messages[:-1])
+        ids = chat.written(messages, schemas)
+        turn = Segment(leaf, "demonstration", tuple(ids), chat.codec.decode(ids))
+        transcript.record(context, turn, messages, is_first=not episode.segments)
+        episode.reply = messages[-1]["content"]
+    return episode

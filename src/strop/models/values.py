@@ -1,0 +1,31 @@
+"""A critic: the policy's kind of model, with a head that gives one number for each token."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from strop.models.model import Model
+
+_HEAD_FILE = "value_head.safetensors"
+
+
+class ValueModel(Model):
+    def __init__(self, *args: Any, trained: Path | None = None, **options: Any) -> None:
+        super().__init__(*args, trained=trained, **options)
+        unused = self.network.get_output_embeddings().weight
+        if unused is not self.network.get_input_embeddings().weight:
+            self.masters.pop(unused.requires_grad_(False), None)
+        self.head = torch.nn.utils.skip_init(torch.nn.Linear, unused.shape[1], 1, device=self.device)
+        zeros = {name: torch.zeros_like(each) for name, each in self.head.state_dict().items()}
+        self.head.load_state_dict(load_file(trained / _HEAD_FILE) if trained else zeros)
+        self.masters |= {parameter: parameter.data for parameter in self.head.parameters()}
+
+    def named_parameters(self) -> dict[str, Tensor]:
+        return super().named_parameters() | dict(self.head.named_parameters("value_head"))
+
+    def save(self, folder: Path) -> None:
+        super().save(folder)
+        save_file(self.head.state_dict(), folder / _HEAD_FILE)

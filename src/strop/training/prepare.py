@@ -1,0 +1,103 @@
+"""From a step's episodes to samples that have their advantages, and what other models make of them."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from strop.agents.policy import Rules
+from strop.algorithms import correction
+from strop.algorithms.divergences import kl
+from strop.algorithms.overlong import overrun
+from strop.algorithms.own import find_credit
+from strop.algorithms.sample import Sample, hand_out, joined
+from strop.algorithms.settings import TOKEN_BASELINES, AlgorithmSettings
+from strop.episodes.episode import Episode, scored
+from strop.errors import RunError
+from strop.runs.folder import Metrics
+from strop.sampling.sampler import Sampler
+from strop.training.summary import Groups
+from strop.training.trainee import Trainee
+from strop.workers.tasks import together
+
+
+@dataclass
+class Preparer:
+    """A model makes a pass only if the algorithm reads its result."""
+
+    algorithm: AlgorithmSettings
+    rules: Rules
+    policy: Trainee
+    critic: Trainee | None = None
+    reference: Sampler | None = None
+    teacher_of: Callable[[Episode], Sampler] | None = None
+
+    def __post_init__(self) -> None:
+        self._credit = find_credit(self.algorithm)
+
+    async def credited(self, played: Groups, kl_weight: float) -> tuple[list[Sample], Metrics]:
+        """Every episode that has a reward and a token."""
+        groups = [[Sample.of(episode) for episode in episodes] for episodes in map(scored, played) if episodes]
+        samples, settings = [sample for group in groups for sample in group], self.algorithm
+        if not any(sample.length for sample in samples):
+            raise RunError(
+                "No episode of this step sampled a token: each was over `rollout.max_context_tokens` at once."
+            )
+        metrics = await self._penalize(samples, kl_weight)
+        if self.critic:
+            await self.critic.fill(samples, old_value="value")
+        if settings.credit in TOKEN_BASELINES:
+            await self.policy.fill(samples, old_logprob="logprob", collision="collision")
+            if settings.correction == "token" or correction.needs_a_pass(settings):
+                await self._weigh(samples)
+        for sample, advantage in zip(samples, self._credit(groups, settings), strict=True):
+            sample.columns["advantage"] = torch.as_tensor(advantage).float().expand(sample.length)
+        return [sample for sample in samples if sample.length], metrics
+
+    async def complete(self, samples: Sequence[Sample]) -> None:
+        """Adds what the loss reads besides the advantage."""
+        settings = self.algorithm
+        if self.reference and settings.kl_in == "loss":
+            await _score(self.reference, samples, "reference")
+        if teacher_of := self.teacher_of:
+            top_k = settings.distill_top_k if settings.distill == "forward_kl" else 0
+            for teacher in dict.fromkeys(teacher_of(sample.episode) for sample in samples):
+                await _score(
+                    teacher, [each for each in samples if teacher_of(each.episode) is teacher], "teacher", top_k
+                )
+        if samples and correction.needs_a_pass(settings):
+            await self._weigh(samples)
+
+    async def _penalize(self, samples: Sequence[Sample], kl_weight: float) -> Metrics:
+        settings, metrics = self.algorithm, {}
+        if settings.overlong_penalty:
+            limits = self.rules.params.max_tokens, self.rules.max_context_tokens, settings.overlong_share
+            penalties = [settings.overlong_penalty * overrun(sample.episode, *limits) for sample in samples]
+            for sample, penalty in zip(samples, penalties, strict=True):
+                sample.penalize(penalty)
+            metrics["overlong_penalty"] = statistics.fmean(penalties)
+        if self.reference and settings.kl_in == "reward":
+            assert settings.kl_estimator
+            await self.policy.fill(samples, old_logprob="logprob", old_raw_logprob="raw_logprob")
+            await _score(self.reference, samples, "reference")
+            tokens = joined(samples)
+            divergence = kl(tokens["old_raw_logprob"], tokens["reference_logprob"], settings.kl_estimator)
+            for sample, own in zip(samples, divergence.split([each.length for each in samples]), strict=True):
+                sample.penalize(kl_weight * own)
+            metrics["kl"] = float(divergence.mean())
+        return metrics
+
+    async def _weigh(self, samples: Sequence[Sample]) -> None:
+        await self.policy.fill(samples, old_logprob="logprob")
+        hand_out(samples, "importance", correction.importance(joined(samples), self.algorithm))
+
+
+async def _score(sampler: Sampler, samples: Sequence[Sample], name: str, top_k: int = 0) -> None:
+    turns = [turn for sample in samples for turn in sample.episode.turns_in_context()]
+    scores = await together(sampler.score(ids, len(ids) - len(turn.ids), top_k) for ids, turn in turns)
+    await sampler.release()
+    hand_out(samples, f"{name}_logprob", torch.tensor([value for each in scores for value in each.logprobs]))
+    if top_k:
+        hand_out(samples, "top_ids", torch.tensor([row for each in scores for row in each.top_ids]))
+        hand_out(samples, f"{name}_top_logprobs", torch.tensor([row for each in scores for row in each.top_logprobs]))

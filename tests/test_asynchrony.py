@@ -1,0 +1,130 @@
+import asyncio
+import itertools
+import json
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.runs import metrics, steps
+
+import strop
+from strop.errors import RewardError, RunError
+from strop.runs.checkpoints import Progress
+from strop.sampling.embedded import EmbeddedSampler
+from strop.training.flight import Flight
+
+
+def fly(delays, per_step, max_lag):
+    """Each step's tasks, as (number, lag). A task takes as many turns of the event loop as its delay."""
+    version = 0
+
+    async def play(number, delay):
+        started = version
+        for _ in range(delay):
+            await asyncio.sleep(0)
+        return number, started
+
+    async def main():
+        nonlocal version
+        flight, taken = Flight(play, enumerate(delays), per_step, max_lag), []
+        for version, left in enumerate(range(len(delays), 0, -per_step)):
+            groups = await flight.take(min(per_step, left), version, left)
+            taken.append([(number, version - started) for number, started in groups])
+        return taken
+
+    return asyncio.run(main())
+
+
+@given(st.lists(st.sampled_from([1, 2, 10, 200]), min_size=1, max_size=40), st.integers(1, 5), st.integers(0, 4))
+def test_every_task_is_taken_once_within_the_lag_and_a_checkpoint_knows_which_are_left(delays, per_step, max_lag):
+    taken, progress = fly(delays, per_step, max_lag), Progress()
+    assert sorted(number for step in taken for number, _ in step) == list(range(len(delays)))
+    assert max(lag for step in taken for _, lag in step) <= max_lag
+    for count, step in enumerate(taken, 1):
+        progress = progress.after(number for number, _ in step)
+        left = sorted(number for later in taken[count:] for number, _ in later)
+        assert [number for number, _ in progress.unused(delays)] == left
+
+
+def test_a_slow_group_is_overtaken_until_it_is_due():
+    delays = [1] * 40
+    delays[0] = 500
+    taken = fly(delays, 4, 2)
+    assert [number for number, _ in taken[0] + taken[1]] == list(range(1, 9)) and (0, 2) in taken[2]
+
+
+@pytest.fixture
+def slow(recipe):
+    """Episodes of three turns, with waits in between."""
+
+    async def agent(task, policy):
+        messages = list(policy.prompt)
+        for _ in range(3):
+            messages += [await policy.chat(messages), {"role": "user", "content": "More"}]
+            await asyncio.sleep(rng.choice([0, 0.02, 0.15]))
+
+    rng = random.Random(0)
+    recipe["rollout"] |= {"max_lag": 2, "samples_per_task": 2}
+    del recipe["data"]["eval"]
+    return recipe | {"agent": agent}
+
+
+def lags(episode):
+    return [episode.step - 1 - version for turn in episode.turns for version, _ in turn.versions]
+
+
+def test_episodes_go_on_across_updates_and_no_token_is_too_old_after_a_resume(slow):
+    async def reward(episode):
+        if episode.task["answer"] == held and len(metrics(slow["output"])) < 1:
+            await asyncio.sleep(1.5)  # so that this task is overtaken
+        if len(metrics(slow["output"])) == stop_after:
+            raise ZeroDivisionError
+        return len(episode.reply)
+
+    slow |= {"reward": reward, "train": {"epochs": 2, "tasks_per_step": 2, "learning_rate": 0.01}}
+    first = strop.Recipe(**slow)
+    held, stop_after = random.Random("0/0/0").sample([str(n) for n in range(12)], 12)[0], 1
+    with pytest.raises(RewardError):
+        strop.train(first)
+    saved = json.loads(next((first_run := Path(slow["output"])).glob("checkpoints/*/checkpoint.json")).read_text())
+    assert 0 in saved["pending"]
+    stop_after = None
+    episodes = list(strop.load_episodes(strop.train(first)))
+    assert Counter(episode.group for episode in episodes) == dict.fromkeys(range(24), 2)
+    assert Counter(episode.task["answer"] for episode in episodes) == {str(n): 4 for n in range(12)}
+    assert {lag for episode in episodes for lag in lags(episode)} == {0, 1, 2}
+    assert any(len(set(lags(episode))) > 1 for episode in episodes)
+    assert all(line["logprob_gap/max"] < 1e-3 for line in metrics(first_run))
+    assert any(abs(line["importance/mean"] - 1) > 0.01 for line in metrics(first_run) if "importance/mean" in line)
+
+
+def test_a_turn_that_an_update_interrupts_has_a_span_for_each_version(recipe):
+    async def agent(task, policy):
+        # The second task's prompt takes many passes, so it is in mid-turn when the first task ends.
+        await policy.chat([{"role": "user", "content": "x" * 150 * (next(started) // 2)}])
+
+    started = itertools.count()
+    recipe["rollout"] = {"max_lag": 1, "samples_per_task": 2, "max_tokens_per_turn": 60, "ignore_eos": True}
+    recipe["sampler"] = {"max_batch_tokens": 8}
+    del recipe["data"]["eval"]
+    run = strop.train(steps(recipe, 2, tasks_per_step=1) | {"agent": agent})
+    spans = [episode.turns[0].versions for episode in strop.load_episodes(run, step=2)]
+    assert [0, 1] in [[version for version, _ in each] for each in spans]
+    assert metrics(run)[1]["logprob_gap/max"] < 1e-3 and metrics(run)[1]["tokens/recomputed"] > 0
+
+
+def test_a_sampler_that_is_not_the_policy_is_caught_when_every_token_is_stale(recipe, monkeypatch):
+    real = EmbeddedSampler.generate
+
+    async def at_another_temperature(self, ids, params, claim=None):  # simulated
+        own = params if claim else type(params)(params.max_tokens, temperature=3.0)
+        return await real(self, ids, own, claim)
+
+    monkeypatch.setattr(EmbeddedSampler, "generate", at_another_temperature)
+    recipe["rollout"] |= {"max_lag": 1, "ignore_eos": True}
+    with pytest.raises(RunError, match="not the policy that is being trained"):
+        strop.train(recipe)
+    assert metrics(recipe["output"])[-1]["step"] == 1

@@ -16,6 +16,7 @@ from strop.algorithms.overlong import overrun
 from strop.algorithms.sample import Sample, joined
 from strop.algorithms.settings import AlgorithmSettings
 from strop.episodes.episode import Episode
+from strop.errors import RunError
 
 VERL = json.loads((Path(__file__).parent / "data" / "verl_values.json").read_text())
 INPUTS, MASK = VERL["inputs"], torch.tensor(VERL["inputs"]["mask"]).bool()
@@ -170,6 +171,8 @@ def test_gdpo_gives_a_small_part_the_same_say_as_a_large_one():
         sample.episode.reward_parts = {"large": large, "small": small}
     given = advantages([samples], credit="gdpo", parts={"large": 1, "small": 1})
     assert given.tolist() == pytest.approx([0, -(1.5**0.5), 1.5**0.5, 0], abs=1e-4)
+    with pytest.raises(RunError, match="no reward has a part 'smal'"):
+        advantages([samples], credit="gdpo", parts={"smal": 1})
 
 
 @pytest.mark.parametrize(

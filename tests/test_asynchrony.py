@@ -2,6 +2,7 @@ import asyncio
 import itertools
 import json
 import random
+import threading
 from collections import Counter
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 from support.runs import metrics, steps
 
 import strop
+from strop.data.tasks import _shuffled
 from strop.errors import RewardError, RunError
+from strop.runs import checkpoints
 from strop.runs.checkpoints import Progress
 from strop.sampling.embedded import EmbeddedSampler
 from strop.training.flight import Flight
@@ -72,6 +75,11 @@ def slow(recipe):
     return recipe | {"agent": agent}
 
 
+def order():
+    """The answers of the first epoch's tasks."""
+    return [str(number) for number in itertools.islice(_shuffled(range(12), "0/0"), 12)]
+
+
 def lags(episode):
     return [episode.step - 1 - version for turn in episode.turns for version, _ in turn.versions]
 
@@ -86,7 +94,7 @@ def test_episodes_go_on_across_updates_and_no_token_is_too_old_after_a_resume(sl
 
     slow |= {"reward": reward, "train": {"epochs": 2, "tasks_per_step": 2, "learning_rate": 0.01}}
     first = strop.Recipe(**slow)
-    held, stop_after = random.Random("0/0/0").sample([str(n) for n in range(12)], 12)[0], 1
+    held, stop_after = order()[0], 1
     with pytest.raises(RewardError):
         strop.train(first)
     saved = json.loads(next((first_run := Path(slow["output"])).glob("checkpoints/*/checkpoint.json")).read_text())
@@ -114,6 +122,28 @@ def test_a_turn_that_an_update_interrupts_has_a_span_for_each_version(recipe):
     spans = [episode.turns[0].versions for episode in strop.load_episodes(run, step=2)]
     assert [0, 1] in [[version for version, _ in each] for each in spans]
     assert metrics(run)[1]["logprob_gap/max"] < 1e-3 and metrics(run)[1]["tokens/recomputed"] > 0
+
+
+def test_calls_go_on_while_a_checkpoint_is_written(recipe, monkeypatch):
+    def slow_checksum(path):  # simulated: the disk is done only once a reward has got further
+        saving.set()
+        waits.append(graded.wait(5))
+        return 0
+
+    async def reward(episode):
+        if episode.task["answer"] not in order()[:3]:
+            while not saving.is_set():
+                await asyncio.sleep(0.01)
+            graded.set()
+        return len(episode.reply)
+
+    saving, graded, waits = threading.Event(), threading.Event(), []
+    monkeypatch.setattr(checkpoints, "_checksum", slow_checksum)
+    recipe["rollout"] |= {"max_lag": 1, "ignore_eos": True}
+    recipe["sampler"] = {"max_batch_tokens": 4096}
+    del recipe["data"]["eval"]
+    strop.train(steps(recipe, 2) | {"reward": {"use": reward, "max_concurrent": 99}})
+    assert waits and all(waits)
 
 
 def test_a_sampler_that_is_not_the_policy_is_caught_when_every_token_is_stale(recipe, monkeypatch):

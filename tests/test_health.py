@@ -25,3 +25,10 @@ def test_a_sign_that_lasts_gets_one_warning(caplog, algorithm, change, warning):
     for count in range(1, 7):
         health.watch(HEALTHY | change, 100)
         assert [warning in each for each in caplog.messages] == [True] * (bool(warning) and count >= 3)
+
+
+def test_falling_entropy_is_no_warning_while_the_reward_rises(caplog):
+    health = Health(Recipe(model="a/b", data={"train": "x.jsonl"}, reward="math"), [HEALTHY] * 3)
+    for step in range(6):
+        health.watch(HEALTHY | {"entropy": 0.01, "reward/mean": 1 + step}, 100)
+    assert not caplog.messages

@@ -71,6 +71,8 @@ def test_each_turn_has_the_context_of_inference_where_the_template_drops_old_rea
     chat = scripted.chat_for("qwen3")
     episode = demonstrate(chat, messages)
     assert len(episode.leaves) == 2
+    inline = [*messages[:3], assistant("<think>BETA</think>One."), *messages[4:]]
+    assert demonstrate(chat, inline).segments == episode.segments
     for (ids, turn), end, thought in zip(
         episode.turns_in_context(), (1, 3, 5), ("ALPHA", "BETA", "GAMMA"), strict=True
     ):
@@ -94,6 +96,7 @@ def test_examples_and_messages_with_no_weight_are_context_only_and_text_stays_te
         ([user("a"), assistant("b", weight=2)], {}, "0 or 1"),
         ([user("a"), assistant("", None, [1])], {"tool_format": None}, "it calls 'add', which is among neither"),
         ([user("a"), assistant("", None, [1], [2])], {"tool_format": "tags"}, "several calls"),
+        ([user("a"), assistant("<add>[1]</add><result>1</result>")], {"tool_format": "tags"}, "a call in its text"),
         ([user("a"), assistant("b", "Hmm")], {"enable_thinking": False}, "thinking is off"),
     ],
 )
@@ -134,6 +137,13 @@ def test_it_learns_the_assistants_tokens_with_the_loss_of_stock_transformers_and
     assert contents(strop.train(sft | {"output": str(tmp_path / "broken")})) == contents(run)
 
 
+def test_with_a_reward_it_is_evaluated_on_tasks_and_reports_no_reward_for_its_steps(sft, tmp_path):
+    sft |= {"reward": "exact_match", "rollout": {"max_tokens_per_turn": 2}}
+    sft["data"]["eval"] = str(tmp_path / "test.jsonl")
+    last = metrics(strop.train(sft))[-1]
+    assert last["eval/tasks"] == 4 and "eval/reward/mean" in last and "reward/mean" not in last
+
+
 def test_a_conversation_that_is_too_long_is_named_and_never_cut(sft):
     with pytest.raises(InputError, match=r"train.parquet row 1: the conversation is \d+ tokens"):
         strop.train(sft | {"rollout": {"max_context_tokens": 500}})
@@ -158,6 +168,9 @@ def test_the_best_episodes_of_a_run_are_data_and_rl_goes_on_from_the_result(reci
     assert metrics(strop.train(steps(recipe, 1) | {"model": str(second), "output": str(tmp_path / "rl")}))
     with pytest.raises(InputError, match="no finished episode with a reward of 5"):
         strop.train(sft | {"data": {"train": {"use": str(first), "min_reward": 5}}})
+    failed = strop.train(steps(recipe, 1) | {"reward": "exact_match", "output": str(tmp_path / "failed")})
+    with pytest.raises(InputError, match="has a reward above 0"):
+        strop.train(sft | {"data": {"train": str(failed)}})
 
 
 @pytest.mark.skipif(not GSM8K.exists(), reason="needs GSM8K's files")

@@ -7,6 +7,7 @@ from itertools import groupby
 
 from strop.chat.chat import Chat, Context
 from strop.chat.formats import Schema, parameters_of
+from strop.chat.reasoning import separated
 from strop.data.conversations import Conversation
 from strop.episodes.episode import Author, Episode, Message, Segment
 from strop.errors import InputError
@@ -61,8 +62,9 @@ def demonstrated(task: Conversation, chat: Chat, schemas: Sequence[Schema]) -> E
     for name in (call["function"]["name"] for message in task.prompt for call in message.get("tool_calls", ())):
         if name not in known:
             raise InputError(f"it calls {name!r}, which is among neither its own tools nor the recipe's")
+    whole = list(map(separated, task.prompt))
     for index in task.trained:
-        messages = task.prompt[: index + 1]
+        messages = whole[: index + 1]
         leaf, context = transcript.context(messages[:-1])
         ids = chat.written(messages, schemas)
         turn = Segment(leaf, "demonstration", tuple(ids), chat.codec.decode(ids))

@@ -11,6 +11,7 @@ from torch import Tensor
 from strop.algorithms.sample import Groups, Sample
 from strop.algorithms.settings import AlgorithmSettings
 from strop.algorithms.token_baselines import token_baseline, tool_token_baseline
+from strop.errors import RunError, did_you_mean
 
 log = logging.getLogger(__name__)
 
@@ -55,8 +56,11 @@ def pass_at_k(groups: Groups, settings: AlgorithmSettings) -> Advantages:
 
 def gdpo(groups: Groups, settings: AlgorithmSettings) -> Advantages:
     """Each part of the reward is standardized by itself. Penalties are one more part."""
-    if missing := settings.parts.keys() - {name for each in _flat(groups) for name in each.episode.reward_parts}:
-        log.warning("algorithm.parts names %r, which no episode of a whole step has. It counts as 0.", min(missing))
+    known = {name for each in _flat(groups) for name in each.episode.reward_parts}
+    for name in sorted(settings.parts.keys() - known):
+        if not name.startswith("tool/"):
+            raise RunError(f"algorithm.parts: no reward has a part {name!r}. {did_you_mean(name, known)}")
+        log.warning("algorithm.parts names %r, which no episode of a whole step has earned.", name)
     totals = []
     for group in groups:
         total = torch.tensor(_standardized([each.reward - (each.episode.reward or 0.0) for each in group]))

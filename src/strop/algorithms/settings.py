@@ -165,11 +165,14 @@ class AlgorithmSettings(Settings):
         own = self.resolved()
         if self.is_supervised and (extra := self._given - {"use", "aggregation", "constant_tokens"}):
             raise ValueError(f"`{min(extra)}` has no effect on supervised training")
+        if own.credit == "none" and (extra := self._given & {"loss", "clip_low", "clip_high", "dual_clip"}):
+            raise ValueError(f"`{min(extra)}` has no effect with the credit none: the teacher's term is all the loss")
         for key in sorted(self._given & _DEPENDS_ON.keys()):
-            other, values = _DEPENDS_ON[key]
-            if not (getattr(own, other) in values if values else getattr(own, other)):
-                wanted = " or ".join(values) if values else "set"
-                raise ValueError(f"`{key}` has no effect unless `{other}` is {wanted}")
+            other = key
+            while other in _DEPENDS_ON:
+                other, values = _DEPENDS_ON[other]
+                if not (getattr(own, other) in values if values else getattr(own, other)):
+                    raise ValueError(f"`{key}` has no effect unless `{other}` is {' or '.join(values or ['set'])}")
         if problem := _problem(own):
             raise ValueError(problem)
         return self
@@ -190,6 +193,9 @@ def _problem(own: AlgorithmSettings) -> str | None:
         "a k1 in `reject` takes [low, high] of the ratio, and the others take one number": any(
             not (isinstance(bound, tuple) and bound[0] < bound[1]) if name.endswith("k1") else isinstance(bound, tuple)
             for name, bound in own.reject.items()
+        ),
+        "in a loss, the gradient of k1 knows nothing of the other model. Use k1+": (
+            own.distill_estimator == "k1" or (own.kl_estimator == "k1" and own.kl_in == "loss")
         ),
         "`cov_bounds` is [low, high]": own.cov_bounds[0] >= own.cov_bounds[1],
     }

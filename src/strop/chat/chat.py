@@ -87,14 +87,15 @@ class Chat:
         if self.format == "tags":
             if len(calls) > 1:
                 raise InputError("a message has several calls, and in the `tags` format a turn ends with its first")
+            if any(stop in messages[-1]["content"] for stop in self.stop_strings(tools)):
+                raise InputError(
+                    "a message has a call in its text. Give it as `tool_calls`, and its result as a tool's"
+                )
             whole = asked + reasoning.continuing(asked, inline.said(last, tools)) + ("" if calls else end)
         else:
             ready = [*map(self._for_template, messages[:-1]), last]
             whole = self.template.render(ready, self.codec.escape(list(tools)), ask=False)
-        thought = (
-            messages[-1].get("reasoning_content") or messages[-1]["content"].rpartition(reasoning.CLOSE)[0]
-        ).strip()
-        if thought.removeprefix(reasoning.OPEN).strip() and asked.rstrip().endswith(reasoning.CLOSE):
+        if messages[-1].get("reasoning_content") and asked.rstrip().endswith(reasoning.CLOSE):
             raise InputError("a message has reasoning, but thinking is off")
         if not whole.startswith(asked):
             raise InputError("the chat template shows an assistant's message otherwise than it asks for one")

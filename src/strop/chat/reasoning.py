@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from strop.episodes.episode import Message
+
 OPEN, CLOSE = "<think>", "</think>"
 
 
@@ -27,6 +29,18 @@ def split(text: str, starts_inside: bool, call_openers: Sequence[str]) -> Split:
             inside = bool(opened) and not any(opener in before for opener in call_openers)
             said, text = (said + before, after) if inside else (said + text, "")
     return Split("\n".join(thoughts), said.lstrip()) if thoughts else Split(None, said)
+
+
+def separated(message: Message) -> Message:
+    """Datasets often have an assistant's reasoning at the start of its text."""
+    thought, closed, said = message["content"].partition(CLOSE)
+    if (
+        message["role"] != "assistant"
+        or message.get("reasoning_content")
+        or not (closed and thought.lstrip().startswith(OPEN))
+    ):
+        return message
+    return message | {"content": said.lstrip(), "reasoning_content": thought.lstrip().removeprefix(OPEN).strip()}
 
 
 def is_open(prompt: str) -> bool:

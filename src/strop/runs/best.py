@@ -27,6 +27,8 @@ def best_rows(
     highest = max((each.reward or 0.0 for each in episodes), default=None)
     if highest is None:
         raise InputError(f"data: {run} has no finished episode")
+    if min_reward is None and highest <= 0:
+        raise InputError(f"data: no episode of {run} has a reward above 0. To imitate them anyway, set `min_reward`.")
     if (min_reward := highest if min_reward is None else min_reward) > highest:
         raise InputError(
             f"data: {run} has no finished episode with a reward of {min_reward:g}. Its best has {highest:g}"

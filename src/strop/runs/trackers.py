@@ -71,8 +71,16 @@ def _tensorboard(run: Tracked, project: str) -> Iterator[Write]:
 def _wandb(run: Tracked, project: str) -> Iterator[Write]:
     import wandb
 
-    names = {"project": project, "name": run.folder.name, "id": run.id, "dir": run.folder, "resume": "allow"}
-    with wandb.init(**names, config=run.recipe, reinit="create_new", settings={"console": "off"}) as tracked:
+    with wandb.init(
+        project=project,
+        name=run.folder.name,
+        id=run.id,
+        dir=run.folder,
+        config=run.recipe,
+        resume="allow",
+        reinit="create_new",
+        settings={"console": "off"},
+    ) as tracked:
         tracked.define_metric("*", step_metric="step")  # its own counter could not go back to a checkpoint's step
         yield lambda step, values: tracked.log({"step": step} | values)
 

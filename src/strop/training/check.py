@@ -17,6 +17,7 @@ from strop.training.display import Display
 from strop.training.plan import show_plan
 from strop.training.recipe import Recipe
 from strop.training.setup import Setup
+from strop.training.splits import for_evaluation, load_split
 
 log = logging.getLogger(__name__)
 
@@ -38,8 +39,8 @@ def check(recipe: Recipe) -> None:
     with Display().open():
         setup = Setup(recipe)
         setup.get_ready_to_train()
-        train, held_out = setup.tasks("train"), setup.tasks("eval")
-        show_plan(setup, train, held_out, setup.for_evaluation(held_out))
+        train, held_out = load_split(setup, "train"), load_split(setup, "eval")
+        show_plan(setup, train, held_out, for_evaluation(held_out, recipe.eval.max_tasks))
         for tracker in recipe.trackers:
             check_installed(tracker)
         if isinstance(task := train.all[0], Conversation):

@@ -23,6 +23,7 @@ from strop.training.plan import show_plan, warn_of_dropped
 from strop.training.recipe import Recipe
 from strop.training.rollout import Rollout
 from strop.training.setup import Setup
+from strop.training.splits import for_evaluation, load_split
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +38,8 @@ def train(recipe: AnyRecipe) -> Path:
     with _session() as display:
         setup = Setup(recipe, folder)
         setup.get_ready_to_train()
-        tasks, held_out = setup.tasks("train"), setup.tasks("eval")
-        eval_tasks = setup.for_evaluation(held_out)
+        tasks, held_out = load_split(setup, "train"), load_split(setup, "eval")
+        eval_tasks = for_evaluation(held_out, recipe.eval.max_tasks)
         with folder.lock():
             checkpoint = resume.find_checkpoint(folder, setup, tasks)
             show_plan(setup, tasks, held_out, eval_tasks)
@@ -86,8 +87,8 @@ def evaluate_weights(recipe: Recipe, run: RunFolder | None, step: int | None) ->
         setup = Setup(recipe, run)
         if run:
             resume.check_base(run, setup)
-        warn_of_dropped(held_out := setup.tasks("eval"))
-        tasks = setup.for_evaluation(held_out)
+        warn_of_dropped(held_out := load_split(setup, "eval"))
+        tasks = for_evaluation(held_out, recipe.eval.max_tasks)
         weights = str(checkpoint.model) if checkpoint else setup.model.path
         log.info("Evaluating %s on %s of %s rows.", weights, f"{len(tasks):,}", f"{len(held_out.all):,}")
         if not run and RunFolder(Path(recipe.output)).exists:

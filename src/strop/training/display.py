@@ -113,7 +113,7 @@ class Display(logging.Handler):
             table.add_row(self._phase)
         if lines := self._lines[-40:]:
             for title, name in _headlines(lines[-1]).items():
-                values = [line[name] or 0.0 for line in lines]
+                values = [line.get(name) or 0.0 for line in lines]
                 table.add_row(title, _sparkline(values), f"{values[-1]:.2f}")
             table.add_row("calls", _counts(lines[-1], "tools", CallStatus) or "none")
             table.add_row("stops", _counts(lines[-1], "stop", StopReason))

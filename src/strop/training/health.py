@@ -17,7 +17,8 @@ _MORE_MALFORMED = 0.15
 Lines = Sequence[Metrics]
 
 
-def _no_tool_calls(recipe: Recipe, first: Lines, recent: Lines) -> str | None:
+def _no_tool_calls(recipe: Recipe, lines: Lines) -> str | None:
+    first, recent = lines[:_STEPS], lines[-_STEPS:]
     if not recipe.tools or any(line["tools/use_rate"] for line in recent):
         return None
     cure = (
@@ -28,8 +29,8 @@ def _no_tool_calls(recipe: Recipe, first: Lines, recent: Lines) -> str | None:
     return f"NO TOOL HAS RUN in the last {len(recent)} steps. {cure}"
 
 
-def _all_tied(recipe: Recipe, first: Lines, recent: Lines) -> str | None:
-    algorithm = recipe.algorithm
+def _all_tied(recipe: Recipe, lines: Lines) -> str | None:
+    algorithm, recent = recipe.algorithm, lines[-_STEPS:]
     if not algorithm.uses_rewards or not all(
         line["groups/tied"] == line["groups"] if algorithm.compares_samples else not line["reward/std"]
         for line in recent
@@ -41,16 +42,21 @@ def _all_tied(recipe: Recipe, first: Lines, recent: Lines) -> str | None:
     )
 
 
-def _entropy_collapse(recipe: Recipe, first: Lines, recent: Lines) -> str | None:
+def _entropy_collapse(recipe: Recipe, lines: Lines) -> str | None:
+    first, recent = lines[:_STEPS], lines[-_STEPS:]
     if (now := _mean(recent, "entropy")) >= _COLLAPSED * (then := _mean(first, "entropy")):
         return None
+    if _mean(recent, "reward/mean") > _mean(lines[-2 * _STEPS : -_STEPS], "reward/mean"):
+        return None  # it is still learning
     return (
         f"Entropy has fallen from {then:.2g} to {now:.2g}: the model now writes nearly the same every time, and has "
         "stopped exploring. If there is more to learn, lower `train.learning_rate` or set `algorithm.entropy_weight`."
     )
 
 
-def _more_malformed(recipe: Recipe, first: Lines, recent: Lines) -> str | None:
+def _more_malformed(recipe: Recipe, lines: Lines) -> str | None:
+    first, recent = lines[:_STEPS], lines[-_STEPS:]
+
     def share(lines: Lines) -> float:
         return _mean(lines, "tools/malformed") / max(_mean(lines, "tools/calls"), 1)
 
@@ -71,7 +77,7 @@ class Health:
 
     def __init__(self, recipe: Recipe, earlier: Lines) -> None:
         self._recipe, self._lines = recipe, [line for line in earlier if "groups" in line]
-        self._signs: list[Callable[[Recipe, Lines, Lines], str | None]] = []
+        self._signs: list[Callable[[Recipe, Lines], str | None]] = []
         if not recipe.algorithm.is_supervised:
             self._signs += _no_tool_calls, _all_tied, _entropy_collapse, _more_malformed
 
@@ -79,6 +85,6 @@ class Health:
         self._lines.append(line)
         if len(self._lines) >= min(_STEPS, last_step):
             for sign in list(self._signs):
-                if warning := sign(self._recipe, self._lines[:_STEPS], self._lines[-_STEPS:]):
+                if warning := sign(self._recipe, self._lines):
                     log.warning("%s", warning)
                     self._signs.remove(sign)

@@ -20,7 +20,7 @@ from strop.training.health import Health
 from strop.training.rollout import Rollout
 from strop.training.summary import Groups, flat, is_tied, summarize_costs, summarize_step
 from strop.training.update import Updater
-from strop.workers.tasks import to_the_end
+from strop.workers.tasks import closed_in_a_thread, to_the_end
 
 log = logging.getLogger(__name__)
 
@@ -99,8 +99,9 @@ class Loop:
         trained = time.perf_counter()
         for episode in flat(dropped):
             episode.notes["dropped"] = "its group was tied"
-        episodes.store(self._folder, "train", step, flat([*groups, *dropped]))
-        line = {"step": step} | summarize_step(groups, dropped, bool(self._recipe.reward)) | learnt
+        await asyncio.to_thread(episodes.store, self._folder, "train", step, flat([*groups, *dropped]))
+        is_graded = bool(self._recipe.reward) and not self._recipe.algorithm.is_supervised
+        line = {"step": step} | summarize_step(groups, dropped, is_graded) | learnt
         times = sampled - started, trained - sampled, time.perf_counter() - started
         line |= summarize_costs(*times, usage, learnt["flops/train"], self._peak_flops)
         self._folder.append_metrics(line)
@@ -121,7 +122,7 @@ class Loop:
         groups, metrics = await self._rollout.evaluate(self._eval_tasks)
         if not self._recipe.reward:
             metrics |= await self._updater.held_out_loss(flat(groups))
-        episodes.store(self._folder, "eval", step, flat(groups))
+        await asyncio.to_thread(episodes.store, self._folder, "eval", step, flat(groups))
         self._folder.add_metrics(step, named := {f"eval/{name}": value for name, value in metrics.items()})
         self._display.evaluation(metrics, step)
         self._track(step, named)
@@ -130,9 +131,10 @@ class Loop:
     async def _save(self) -> None:
         if self.progress.step > self._saved_step:
             self._display.begin("saving")
-            with checkpoints.saving(self._folder, self.progress, self._recipe.train.keep_checkpoints) as path:
+            saving = checkpoints.saving(self._folder, self.progress, self._recipe.train.keep_checkpoints)
+            async with closed_in_a_thread(saving) as path:
                 await self._updater.save(path)
-                self._rollout.setup.tokenizer.save_pretrained(path / "model")
+                await asyncio.to_thread(self._rollout.setup.tokenizer.save_pretrained, path / "model")
             self._saved_step = self.progress.step
 
     def _tasks_left(self, dropped: int = 0) -> int:

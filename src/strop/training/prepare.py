@@ -1,5 +1,6 @@
 """From a step's episodes to samples that have their advantages, and what other models make of them."""
 
+import asyncio
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -51,7 +52,7 @@ class Preparer:
             await self.policy.fill(samples, old_logprob="logprob", collision="collision")
             if settings.correction == "token" or correction.needs_a_pass(settings):
                 await self._weigh(samples)
-        for sample, advantage in zip(samples, self._credit(groups, settings), strict=True):
+        for sample, advantage in zip(samples, await asyncio.to_thread(self._credit, groups, settings), strict=True):
             sample.columns["advantage"] = torch.as_tensor(advantage).float().expand(sample.length)
         return [sample for sample in samples if sample.length], metrics
 

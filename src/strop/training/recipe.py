@@ -110,6 +110,8 @@ class Recipe(Settings):
             raise ValueError("`data.eval` needs a `reward` to grade by. Distillation only reports it")
         if algorithm.resolved().credit == "remax" and any(reward.per == "group" for reward in self.reward):
             raise ValueError("remax grades its greedy episode alone, which a reward with `per: group` cannot do")
+        if algorithm.parts and any(reward.weight != 1 for reward in self.reward):
+            raise ValueError("gdpo takes its weights from algorithm.parts, so a reward's `weight` would have no effect")
         if self.train.updates_per_step > episodes:
             raise ValueError(f"train.updates_per_step is more than a step's {episodes} episodes")
         if self.tool_format != "auto" and not (self.tools or algorithm.is_supervised):

@@ -1,32 +1,26 @@
-"""Everything that a recipe names, loaded and checked, except for the weights."""
+"""Everything that a recipe names, loaded and checked, except for the rows and the weights."""
 
-import random
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
 
 from strop.agents.policy import Rules
 from strop.agents.runner import Runner, find_agent
 from strop.agents.transcript import demonstrated
 from strop.algorithms.own import check_own_code
 from strop.chat.chat import Chat
-from strop.data.conversations import Conversation, conversation
-from strop.data.files import Rows
-from strop.data.sources import SourceSettings, rows
-from strop.data.tasks import Task, Tasks, required
+from strop.data.conversations import Conversation
+from strop.data.tasks import Task
 from strop.episodes.episode import Episode
 from strop.errors import InputError
 from strop.models import files
 from strop.models.hardware import Footprint, choose_device, choose_dtype
 from strop.rewards.grader import Grader
 from strop.runs import checkpoints
-from strop.runs.best import best_rows
 from strop.runs.folder import RunFolder
 from strop.sampling.embedded import cache_capacity
 from strop.sampling.sampler import Params
-from strop.settings import listed
 from strop.tools.toolbox import Toolbox
 from strop.training.recipe import Recipe
 from strop.training.teachers import Teachers
@@ -42,11 +36,8 @@ class Setup:
         today = datetime.fromisoformat(info["created"]).date() if info else datetime.now(UTC).date()
         agent, toolbox = find_agent(recipe.agent), Toolbox(recipe.tools)
         grader = Grader(recipe.reward, recipe.data.answer_field)
-        pinned = (
-            checkpoints.pinned_base(run)
-            if run and info and info["recipe"]["model"]["path"] == recipe.model.path
-            else None
-        )
+        is_same_model = info and info["recipe"]["model"]["path"] == recipe.model.path
+        pinned = checkpoints.pinned_base(run) if run and is_same_model else None
         self._use_weights(str(pinned.resolve()) if pinned else checkpoints.weights_of(recipe.model.path))
         self._is_from_a_run = not pinned and self.model.path != recipe.model.path
         self.device = choose_device(recipe.device)
@@ -99,17 +90,6 @@ class Setup:
     def _use_weights(self, path: str) -> None:
         self.model = self.recipe.model.model_copy(update={"path": path})
 
-    def tasks(self, split: Literal["train", "eval"]) -> Tasks:
-        if self.algorithm.is_supervised and (split == "train" or not self.recipe.reward):
-            return Tasks(self.recipe.data, split, self._fits, conversation, self._rows)
-        has_teacher = split == "train" and bool(self.teachers.paths)
-        return Tasks(self.recipe.data, split, partial(self._accept, has_teacher))
-
-    def for_evaluation(self, tasks: Tasks) -> list[Task]:
-        """At most `eval.max_tasks` of them: a fair sample, and the same one whatever the seed."""
-        count = min(self.recipe.eval.max_tasks or len(tasks.all), len(tasks.all))
-        return [tasks.all[index] for index in sorted(random.Random(0).sample(range(len(tasks.all)), count))]
-
     def prompt_ids(self, task: Task) -> list[int]:
         toolbox = self.runner.toolbox
         return self.chat.start(task.prompt, toolbox.schemas(toolbox.chosen(task.tools))).ids
@@ -131,38 +111,6 @@ class Setup:
             tool_format, end_ids = self.recipe.tool_format if has_tools else None, files.load_end_ids(self.model.path)
             self._chats[has_tools, thinking] = Chat(self.tokenizer, settings, tool_format, end_ids, self._today)
         return self._chats[has_tools, thinking]
-
-    def _rows(self, source: SourceSettings, default_split: str) -> Rows:
-        if source.kind != "run":
-            return rows(source, default_split)
-        return best_rows(
-            Path(str(source.use)), source.min_reward, source.max_per_task or 1, self.recipe.data.messages_field
-        )
-
-    def _accept(self, has_teacher: bool, task: Task) -> bool:
-        field = self.recipe.data.answer_field
-        if any(reward.needs_answer for reward in self.runner.grader.rewards):
-            golds = listed(required(task.row, field, "answer_field"))
-            if any(not isinstance(each, str | int | float) or each != each for each in golds):
-                raise InputError(f"the field {field!r} must be text, a number or a list of them")
-        if has_teacher:
-            self.teachers.path_for(task.row)
-        return self._fits(task)
-
-    def _fits(self, task: Task) -> bool:
-        limit = self.rules.max_context_tokens
-        if isinstance(task, Conversation):
-            what, length = "conversation", max(len(ids) for ids, _ in self.demonstrate(task).turns_in_context())
-        else:
-            what, length = "prompt", len(self.prompt_ids(task))
-        if fits := length + (what == "prompt") <= limit:
-            self.longest_prompt = max(self.longest_prompt, length)
-        elif self.recipe.data.overlong == "error":
-            raise InputError(
-                f"the {what} is {length:,} tokens as the model sees it, and the context is only {limit:,}. "
-                "Raise `rollout.max_context_tokens`, or set `data.overlong: drop`."
-            )
-        return fits
 
     def _context_tokens(self) -> int:
         most = files.longest_context(self.config)

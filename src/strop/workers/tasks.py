@@ -1,7 +1,8 @@
 """Waiting for coroutines so that none is left half done."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Iterable
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -29,3 +30,11 @@ async def to_the_end(work: Awaitable[T]) -> T:
         return await asyncio.shield(task)
     finally:
         await task
+
+
+@contextlib.asynccontextmanager
+async def closed_in_a_thread(context: contextlib.AbstractContextManager[T]) -> AsyncIterator[T]:
+    """Slow work must stay off the event loop, where it would use up the time limits of calls that are under way."""
+    with contextlib.ExitStack() as stack:
+        yield stack.enter_context(context)
+        await to_the_end(asyncio.to_thread(stack.pop_all().close))

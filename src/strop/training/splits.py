@@ -1,0 +1,63 @@
+"""A recipe's training and evaluation rows, each rendered and checked as the run will use it."""
+
+import random
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+from strop.data.conversations import Conversation, conversation
+from strop.data.files import Rows
+from strop.data.sources import SourceSettings, rows
+from strop.data.tasks import Task, Tasks, required
+from strop.errors import InputError
+from strop.runs.best import best_rows
+from strop.settings import listed
+from strop.training.setup import Setup
+
+
+def load_split(setup: Setup, split: Literal["train", "eval"]) -> Tasks:
+    data = setup.recipe.data
+    if setup.algorithm.is_supervised and (split == "train" or not setup.recipe.reward):
+        return Tasks(data, split, partial(_fits, setup), conversation, partial(_rows, data.messages_field))
+    return Tasks(data, split, partial(_accept, setup, split == "train" and bool(setup.teachers.paths)))
+
+
+def for_evaluation(tasks: Tasks, most: int | None) -> list[Task]:
+    """A fair sample, and the same one whatever the seed."""
+    count = min(most or len(tasks.all), len(tasks.all))
+    return [tasks.all[index] for index in sorted(random.Random(0).sample(range(len(tasks.all)), count))]
+
+
+def _rows(messages_field: str, source: SourceSettings, default_split: str) -> Rows:
+    if source.kind != "run":
+        return rows(source, default_split)
+    return best_rows(Path(str(source.use)), source.min_reward, source.max_per_task or 1, messages_field)
+
+
+def _accept(setup: Setup, has_teacher: bool, task: Task) -> bool:
+    field = setup.recipe.data.answer_field
+    if any(reward.needs_answer for reward in setup.runner.grader.rewards):
+        golds = listed(required(task.row, field, "answer_field"))
+        if any(not isinstance(each, str | int | float) or each != each for each in golds):
+            raise InputError(f"the field {field!r} must be text, a number or a list of them")
+    if has_teacher:
+        setup.teachers.path_for(task.row)
+    return _fits(setup, task)
+
+
+def _fits(setup: Setup, task: Task) -> bool:
+    limit = setup.rules.max_context_tokens
+    if isinstance(task, Conversation):
+        length = max(len(ids) for ids, _ in setup.demonstrate(task).turns_in_context())
+        what, fits = "conversation", length <= limit
+    else:
+        length = len(setup.prompt_ids(task))
+        what, fits = "prompt", length < limit
+    if fits:
+        setup.longest_prompt = max(setup.longest_prompt, length)
+    elif setup.recipe.data.overlong == "error":
+        raise InputError(
+            f"the {what} is {length:,} tokens as the model sees it, and the context is only {limit:,}. "
+            "Raise `rollout.max_context_tokens`, or set `data.overlong: drop`."
+        )
+    return fits

@@ -5,4 +5,4 @@ data:
   train: strop.recipes.gsm8k:solutions
 tools: [calculator]
 tool_format: tags
-train: {steps: 30, tasks_per_step: 8, learning_rate: 2e-4, warmup_steps: 3, schedule: linear}
+train: {steps: 20, tasks_per_step: 8, learning_rate: 2e-4, warmup_steps: 3, schedule: linear}

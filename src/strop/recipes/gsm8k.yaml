@@ -8,5 +8,5 @@ tools: [calculator]
 tool_format: tags
 reward: math
 rollout: {max_turns: 5, max_tokens_per_turn: 48}
-train: {steps: 4, tasks_per_step: 6, learning_rate: 1e-5}
-eval: {max_tasks: 100}
+train: {steps: 3, tasks_per_step: 6, learning_rate: 1e-5}
+eval: {max_tasks: 50}

@@ -1,7 +1,6 @@
 import asyncio
 import itertools
-import json
-import random
+import math
 import threading
 from collections import Counter
 from pathlib import Path
@@ -16,6 +15,7 @@ from strop.data.tasks import _shuffled
 from strop.errors import RewardError, RunError
 from strop.runs import checkpoints
 from strop.runs.checkpoints import Progress
+from strop.runs.folder import RunFolder
 from strop.sampling.embedded import EmbeddedSampler
 from strop.training.flight import Flight
 
@@ -59,22 +59,6 @@ def test_a_slow_group_is_overtaken_until_it_is_due():
     assert [number for number, _ in taken[0] + taken[1]] == list(range(1, 9)) and (0, 2) in taken[2]
 
 
-@pytest.fixture
-def slow(recipe):
-    """Episodes of three turns, with waits in between."""
-
-    async def agent(task, policy):
-        messages = list(policy.prompt)
-        for _ in range(3):
-            messages += [await policy.chat(messages), {"role": "user", "content": "More"}]
-            await asyncio.sleep(rng.choice([0, 0.02, 0.15]))
-
-    rng = random.Random(0)
-    recipe["rollout"] |= {"max_lag": 2, "samples_per_task": 2}
-    del recipe["data"]["eval"]
-    return recipe | {"agent": agent}
-
-
 def order():
     """The answers of the first epoch's tasks."""
     return [str(number) for number in itertools.islice(_shuffled(range(12), "0/0"), 12)]
@@ -84,29 +68,34 @@ def lags(episode):
     return [episode.step - 1 - version for turn in episode.turns for version, _ in turn.versions]
 
 
-def test_episodes_go_on_across_updates_and_no_token_is_too_old_after_a_resume(slow):
-    async def reward(episode):
-        if episode.task["answer"] == held and len(metrics(slow["output"])) < 1:
-            await asyncio.sleep(1.5)  # so that this task is overtaken
-        if len(metrics(slow["output"])) == stop_after:
-            raise ZeroDivisionError
-        return len(episode.reply)
+def test_episodes_go_on_across_updates_and_no_token_is_too_old_after_a_resume(recipe):
+    async def agent(task, policy):
+        messages = [*policy.prompt, await policy.chat(policy.prompt), {"role": "user", "content": "More"}]
+        while task["answer"] == order()[0] and len(metrics(run)) < held_until_step:
+            await asyncio.sleep(0.01)
+        await policy.chat(messages)
 
-    slow |= {"reward": reward, "train": {"epochs": 2, "tasks_per_step": 2, "learning_rate": 0.01}}
-    first = strop.Recipe(**slow)
-    held, stop_after = order()[0], 1
+    async def reward(episode):
+        if held_until_step == math.inf and metrics(run):
+            raise ZeroDivisionError
+        return sum(episode.turns[0].ids)
+
+    run, held_until_step = Path(recipe["output"]), math.inf
+    recipe |= {"agent": agent, "reward": reward, "train": {"epochs": 2, "tasks_per_step": 2, "learning_rate": 0.01}}
+    recipe["rollout"] |= {"max_lag": 2, "samples_per_task": 2}
+    del recipe["data"]["eval"]
     with pytest.raises(RewardError):
-        strop.train(first)
-    saved = json.loads(next((first_run := Path(slow["output"])).glob("checkpoints/*/checkpoint.json")).read_text())
-    assert 0 in saved["pending"]
-    stop_after = None
-    episodes = list(strop.load_episodes(strop.train(first)))
+        strop.train(recipe)
+    saved = checkpoints.choose(RunFolder(run), None).progress
+    assert 0 in saved.pending
+    held_until_step = saved.step + 2
+    episodes = list(strop.load_episodes(strop.train(recipe)))
     assert Counter(episode.group for episode in episodes) == dict.fromkeys(range(24), 2)
     assert Counter(episode.task["answer"] for episode in episodes) == {str(n): 4 for n in range(12)}
-    assert {lag for episode in episodes for lag in lags(episode)} == {0, 1, 2}
-    assert any(len(set(lags(episode))) > 1 for episode in episodes)
-    assert all(line["logprob_gap/max"] < 1e-3 for line in metrics(first_run))
-    assert any(abs(line["importance/mean"] - 1) > 0.01 for line in metrics(first_run) if "importance/mean" in line)
+    assert max(lag for episode in episodes for lag in lags(episode)) == 2
+    assert [lags(episode) for episode in episodes if episode.group == 0] == [[2, 0]] * 2
+    assert all(line["logprob_gap/max"] < 1e-3 for line in metrics(run))
+    assert metrics(run)[held_until_step]["importance/mean"] != pytest.approx(1, abs=1e-3)
 
 
 def test_a_turn_that_an_update_interrupts_has_a_span_for_each_version(recipe):

@@ -105,6 +105,12 @@ def test_what_cannot_be_trained_as_it_stands_is_refused(messages, options, error
         demonstrate(scripted.chat_for("qwen3", **options), messages)
 
 
+def test_an_optional_field_that_is_spelt_otherwise_is_not_taken_for_absent():
+    row = {"messages": [user("a"), assistant("b")], "Enable Thinking": False}
+    with pytest.raises(InputError, match="Did you mean 'Enable Thinking'"):
+        conversation(row, "row 1", DataSettings(train="x.jsonl"))
+
+
 @pytest.fixture
 def sft(recipe, tmp_path):
     """On a Parquet file with ReTool's columns."""

@@ -5,6 +5,7 @@ import hashlib
 import itertools
 import json
 import random
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
@@ -121,6 +122,17 @@ def required(row: dict[str, Any], name: str, key: str) -> Any:
     return row[name]
 
 
+def optional(row: dict[str, Any], name: str | None, key: str) -> Any:
+    """A field that is only spelt otherwise must not pass for an absent one."""
+    if (
+        name
+        and name not in row
+        and any(re.sub(r"[\W_]", "", each.lower()) == re.sub(r"[\W_]", "", name.lower()) for each in row)
+    ):
+        return required(row, name, key)
+    return row.get(name) if name else None
+
+
 def _task(row: dict[str, Any], origin: str, settings: DataSettings) -> Task:
     prompt = required(row, settings.prompt_field, "prompt_field")
     if not isinstance(prompt, str | list):
@@ -130,7 +142,7 @@ def _task(row: dict[str, Any], origin: str, settings: DataSettings) -> Task:
     messages = checked([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
     if messages[-1]["role"] not in ("user", "tool"):
         raise InputError(f"the prompt must end with a user's message, not with the {messages[-1]['role']}'s")
-    tools = row.get(settings.tools_field) if settings.tools_field else None
+    tools = optional(row, settings.tools_field, "tools_field")
     return Task(row, origin, with_preamble(messages, settings), tool_names(tools, settings))
 
 

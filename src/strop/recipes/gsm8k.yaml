@@ -7,6 +7,6 @@ data:
 tools: [calculator]
 tool_format: tags
 reward: math
-rollout: {max_turns: 5, max_tokens_per_turn: 48}
+rollout: {max_turns: 5, max_tokens_per_turn: 96}
 train: {steps: 3, tasks_per_step: 6, learning_rate: 1e-5}
 eval: {max_tasks: 50}

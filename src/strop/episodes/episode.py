@@ -127,6 +127,9 @@ class Episode:
         """The size of this episode as rows of an ordinary batch, one row for each branch."""
         return sum(len(segment.ids) for leaf in self.leaves for segment in self.path(leaf))
 
+    def has_tokens_of(self, version: int) -> bool:
+        return any(own == version for turn in self.turns for own, _ in turn.versions)
+
     def reward_turn(self, turn: int, reward: float) -> None:
         self.turn_rewards += [0.0] * (turn + 1 - len(self.turn_rewards))
         self.turn_rewards[turn] += reward

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from strop.episodes.episode import Episode, Message, scored
+from strop.episodes.episode import Episode, Message
 from strop.errors import InputError
 from strop.runs.episodes import load_episodes
 
@@ -40,7 +40,7 @@ def best_rows(
 
 
 def _is_sound(episode: Episode) -> bool:
-    is_whole = episode.stop_reason in ("finished", "tool_ended") and bool(scored([episode]))
+    is_whole = episode.stop_reason in ("finished", "tool_ended") and episode.reward is not None
     return is_whole and not any(call.status == "malformed" for call in episode.calls)
 
 

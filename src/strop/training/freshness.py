@@ -26,7 +26,7 @@ def check_lag(samples: Sequence[Sample], version: int, max_lag: int) -> Metrics:
 
 async def check_gap(policy: Trainee, samples: Sequence[Sample], version: int, max_gap: float) -> Metrics:
     """On the tokens of the current weights that the learner has seen anyway, or else on those of one episode."""
-    fresh = [sample for sample in samples if version in _versions([sample])]
+    fresh = [sample for sample in samples if sample.episode.has_tokens_of(version)]
     seen = [sample for sample in fresh if "old_logprob" in sample.columns] or fresh[:1]
     await policy.fill(seen, old_logprob="logprob")
     tokens = joined(seen)

@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from strop.algorithms.settings import AlgorithmSettings
 from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam
 from strop.models.model import Model, device_thread
@@ -26,11 +25,11 @@ class Parts:
 
     def for_training(self, resumed: Checkpoint | None) -> tuple[EmbeddedSampler, Updater]:
         setup, recipe, algorithm = self._setup, self._setup.recipe, self._setup.algorithm
-        policy = self._learning(Model, resumed.model if resumed else None)
-        preparer = Preparer(algorithm, setup.rules, self._trainee(policy, algorithm))
+        policy = self._own(Model, resumed.model if resumed else None)
+        preparer = Preparer(algorithm, setup.rules, self._trainee(policy))
         if algorithm.credit == "gae":
-            critic = self._learning(ValueModel, resumed.path / "critic" / "model" if resumed else None)
-            preparer.critic = self._trainee(critic, algorithm)
+            critic = self._own(ValueModel, resumed.path / "critic" / "model" if resumed else None)
+            preparer.critic = self._trainee(critic)
         if algorithm.kl_weight:
             preparer.reference = self._scorer(
                 policy.without_adapter() if recipe.model.lora else self._frozen(setup.model.path)
@@ -46,16 +45,16 @@ class Parts:
         setup = self._setup
         if not checkpoint:
             return self._sampler(self._frozen(setup.model.path))
-        return self._sampler(Model(setup.model, setup.device, setup.vocabulary, trained=checkpoint.model))
+        return self._sampler(self._own(Model, checkpoint.model, learns=False))
 
-    def _learning(self, kind: type[Model], trained: Path | None) -> Model:
+    def _own(self, kind: type[Model], trained: Path | None, learns: bool = True) -> Model:
         setup = self._setup
         return kind(
             setup.model,
             setup.device,
             setup.vocabulary,
             trained=trained,
-            learns=True,
+            learns=learns,
             seed=setup.recipe.seed,
             footprint=setup.footprint,
             thread=self._thread,
@@ -67,8 +66,8 @@ class Parts:
         footprint = setup.footprint if path == setup.model.path else None
         return Model(settings, setup.device, setup.vocabulary, footprint=footprint, thread=self._thread)
 
-    def _trainee(self, model: Model, algorithm: AlgorithmSettings) -> Trainee:
-        recipe = self._setup.recipe
+    def _trainee(self, model: Model) -> Trainee:
+        recipe, algorithm = self._setup.recipe, self._setup.algorithm
         adam = Adam(recipe.train.max_grad_norm, recipe.train.weight_decay, recipe.train.betas)
         temperature = 1.0 if algorithm.is_supervised else recipe.rollout.temperature
         return Trainee(NativeLearner(model, recipe.learner, adam, temperature), algorithm)

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from strop.data.tasks import Task, Tasks
 from strop.learning.native import micro_batch_sizes, recomputes
-from strop.models.hardware import available_memory
 from strop.sampling.embedded import cache_capacity
 from strop.training.flight import tasks_ahead
 from strop.training.setup import Setup
@@ -24,7 +23,7 @@ def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[T
     tasks = settings.tasks_left(len(train.all))
     episodes, updates = settings.tasks_per_step * samples, settings.updates_per_step
     per_update = " or ".join(map(str, sorted({episodes // updates, math.ceil(episodes / updates)})))
-    memory, available = _memory(setup), available_memory(setup.device)
+    memory, available = _memory(setup), setup.footprint.memory
     checkpoint = 12 * trained * _learners(setup)  # the weights and Adam's two moments, in fp32
     disk = checkpoint * (settings.keep_checkpoints + 1)  # a new one is written before an old one goes
     free = shutil.disk_usage(next(each for each in Path(recipe.output, "x").parents if each.exists())).free

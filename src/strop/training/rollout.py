@@ -64,7 +64,7 @@ class Rollout:
     async def probes(self, episodes: Sequence[Episode], version: int) -> list[Episode]:
         """If older weights sampled all of a step's tokens, a few fresh ones to compare sampler and learner on."""
         sampled = [episode for episode in scored(episodes) if any(turn.versions for turn in episode.turns)]
-        if not sampled or any(turn.versions[-1][0] == version for each in sampled for turn in each.turns):
+        if not sampled or any(episode.has_tokens_of(version) for episode in sampled):
             return []
         ids, turn = next(sampled[0].turns_in_context())
         prompt, params = ids[: -len(turn.ids)], self.setup.rules.reseeded("probe", version).params

@@ -1,6 +1,7 @@
 import functools
 import json
 import os
+import sys
 from pathlib import Path
 
 import psutil
@@ -8,6 +9,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from strop.cli.main import main
 from strop.errors import InputError
 from strop.services.sandbox.local import Launcher
 from strop.services.sandbox.settings import SandboxSettings
@@ -47,8 +49,22 @@ def engines(isolated):
 
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
-    for module in ("search", "web_search"):
-        monkeypatch.setattr(f"strop.tools.built_in.{module}.cache_folder", (tmp_path / "cache").joinpath)
+    for module in ("tools.built_in.search", "tools.built_in.web_search", "runs.journal"):
+        monkeypatch.setattr(f"strop.{module}.cache_folder", (tmp_path / "cache").joinpath)
+
+
+@pytest.fixture(name="strop")
+def command(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process, and returns its status, its output and its messages."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["strop", *arguments])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return run
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import pytest
 from support.scripted import ScriptedSampler, chat_for, hermes, play, results, runner_for
 
 import strop
-from strop.agents.policy import Rules
+from strop.agents.rules import Rules
 from strop.data.tasks import Task
 from strop.errors import InputError, RunError
 from strop.sampling.sampler import Params
@@ -154,4 +154,4 @@ def test_mistakes_in_an_agent_are_named(chat):
     with pytest.raises(RunError, match="without calling"):
         play(chat, [], agent=idle)
     with pytest.raises(InputError, match="async def"):
-        play(chat, [], agent=lambda task, policy: None)
+        play(chat, [], agent=lambda task: None)

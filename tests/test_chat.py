@@ -198,7 +198,7 @@ def test_tool_output_and_users_text_never_become_control_tokens(template, tool_f
 )
 def test_a_format_that_does_not_fit_the_template_fails_at_start_up(template, tool_format, message):
     with pytest.raises(InputError, match=message):
-        chat_for(template, tool_format)
+        chat_for(template, tool_format).check_tools([{"function": {"name": "now", "parameters": {}}}])
 
 
 def test_a_template_that_prints_the_date_keeps_the_runs_own():

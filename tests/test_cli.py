@@ -5,28 +5,12 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import yaml
 from rich.console import Console
 from support import trees
 
-from strop.cli.main import main
 from strop.training.display import Display
 from strop.training.summary import summarize
-
-
-@pytest.fixture
-def strop(monkeypatch, capsys, tmp_path):
-    """Runs a command in this process, and returns its status, its output and its messages."""
-    monkeypatch.chdir(tmp_path)
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["strop", *arguments])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return run
 
 
 def test_help_and_recipes_need_no_torch():

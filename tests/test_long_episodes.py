@@ -1,5 +1,5 @@
 import pytest
-from support.scripted import chat_for, hermes, play
+from support.scripted import chat_for, hermes, is_on_record, play
 from support.servers import completion, simulated
 
 from strop.errors import RunError
@@ -13,11 +13,6 @@ async def page(number: int) -> str:
 
 def reading(tool_format, numbers):
     return [f"<page>{n}</page>" if tool_format == "tags" else hermes("page", f'{{"number": {n}}}') for n in numbers]
-
-
-def is_on_record(episode, contexts):
-    """Each turn is trained in exactly the context that it was sampled in."""
-    return [ids[: -len(turn.ids)] for ids, turn in episode.turns_in_context()] == contexts
 
 
 @pytest.mark.parametrize(("template", "tool_format"), FORMATS)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import tiny, trees
 
-from strop.agents.policy import Rules
+from strop.agents.rules import Rules
 from strop.algorithms.losses import LOSSES
 from strop.algorithms.settings import Aggregation, AlgorithmSettings
 from strop.errors import InputError, RunError

@@ -7,8 +7,9 @@ import functools
 from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
-from strop.agents.policy import Rules
-from strop.agents.runner import Runner, find_agent
+from strop.agents.agent import find_agent
+from strop.agents.rules import Rules
+from strop.agents.runner import Runner
 from strop.agents.settings import AgentSettings
 from strop.agents.user import User, user_settings
 from strop.chat.chat import Chat
@@ -107,6 +108,11 @@ def play(chat, replies, *, prompt="Go.", row=None, names=None, turns=4, per_turn
             return await runner.group(sampler, task, 1, Rules(Params(per_turn), turns, context))
 
     return asyncio.run(main())[0], sampler.prompts
+
+
+def is_on_record(episode, contexts):
+    """Each turn is trained in exactly the context that it was sampled in."""
+    return [ids[: -len(turn.ids)] for ids, turn in episode.turns_in_context()] == contexts
 
 
 def hermes(name, arguments="{}"):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -14,13 +15,26 @@ from types import SimpleNamespace
 
 
 @contextlib.contextmanager
-def tool_server(*words, **environment):
-    command = [sys.executable, "-m", "strop", "tools", "serve", "--port", "0", *map(str, words)]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | environment) as process:
+def started(*words, **environment):
+    """A strop command, once it has printed a line that ends in its URL."""
+    command, pipes = (
+        [sys.executable, "-m", "strop", *map(str, words)],
+        {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT},
+    )
+    with subprocess.Popen(command, **pipes, text=True, env=os.environ | environment) as process:
         try:
-            yield SimpleNamespace(url=process.stdout.readline().split()[-1], process=process)
+            said = ""
+            while not (url := re.search(r"http://127\S+$", said)):
+                said += (line := process.stdout.readline())
+                assert line, said
+            threading.Thread(target=sys.stderr.writelines, args=(process.stdout,), daemon=True).start()
+            yield SimpleNamespace(url=url[0], said=said, process=process)
         finally:
             process.terminate()
+
+
+def tool_server(*words, **environment):
+    return started("tools", "serve", "--port", "0", *words, **environment)
 
 
 @contextlib.contextmanager

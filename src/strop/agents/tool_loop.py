@@ -1,7 +1,6 @@
 """The built-in agents: one loop, which may shorten a history that has grown too long."""
 
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from strop.agents.long_episodes import sliding_window, summary
 from strop.agents.policy import Policy
@@ -12,7 +11,7 @@ Shorten = Callable[[Policy, list[Message], int], Awaitable[list[Message]]]
 BUILT_IN: dict[str, Shorten | None] = {"tool_loop": None, "summary": summary, "sliding_window": sliding_window}
 
 
-async def tool_loop(task: dict[str, Any], policy: Policy, shorten: Shorten | None, above_tokens: int | None) -> None:
+async def tool_loop(policy: Policy, shorten: Shorten | None, above_tokens: int | None) -> None:
     context = policy.rules.max_context_tokens
     most = above_tokens or max(context - 2 * policy.rules.params.max_tokens, context // 2)
     messages = list(policy.prompt)

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 from strop.chat import reasoning
@@ -40,21 +41,39 @@ class Chat:
         self.codec = Codec(tokenizer)
         self.template = Template(tokenizer, self.codec, settings, today or date.today())
         self._inline = INLINE.get(tool_format or "")
-        self.format = self.template.call_format(tool_format) if tool_format and not self._inline else tool_format
+        self._asked_format = tool_format
         ends = {self.codec.control_ids[self.template.end_of_turn], tokenizer.eos_token_id, *end_ids}
         self.stop_ids = frozenset(ends - {None})
         self._reasoning = settings.reasoning
         self._opening = self.codec.encode(self.template.opening)
 
+    @cached_property
+    def format(self) -> str | None:
+        """Found when there first are tools, since an agent may bring its own, or none."""
+        asked = self._asked_format
+        return self.template.call_format(asked) if asked and not self._inline else asked
+
     def check_tools(self, tools: Sequence[Schema]) -> None:
         sizes = list(map(len, parameters_of(tools).values()))
-        if isinstance(self._inline, OneTool) and sizes not in ([], [1]):
+        if tools and self.format and isinstance(self._inline, OneTool) and sizes != [1]:
             raise InputError(
                 f"tool_format: {self.format} can call just one tool, of one argument. `tags` can call any."
             )
 
-    def stop_strings(self, tools: Sequence[Schema]) -> tuple[str, ...]:
-        return (*self._inline.closers(parameters_of(tools)), *self._inline.ends) if self._inline and tools else ()
+    def stop_strings(self, tools: Sequence[Schema], after_one_call: bool = False) -> tuple[str, ...]:
+        if self._inline and tools:
+            return (*self._inline.closers(parameters_of(tools)), *self._inline.ends)
+        return ("</tool_call>",) if tools and after_one_call else ()
+
+    def for_an_api(self, messages: Sequence[Message], tools: list[Schema]) -> tuple[list[Message], list[Schema]]:
+        """An API cannot go on in an assistant's message, so there an inline call's result is the user's."""
+        if not (inline := self._inline):
+            return list(map(_standard, messages)), tools
+        turns = [
+            {"role": "user", "content": inline.result(each)} if each["role"] == "tool" else each for each in messages
+        ]
+        folded = inline.fold([_with_parsed_calls(each) for each in turns], tools)
+        return list(map(_standard, folded)), []
 
     def shown(self, result: str, turns_left: int) -> str:
         """A tool's output as a message's content."""
@@ -120,19 +139,20 @@ class Chat:
 
     def split(self, text: str, in_reasoning: bool, tools: Sequence[Schema]) -> reasoning.Split:
         tags = self._inline.openers(parameters_of(tools)) if self._inline else []
-        return reasoning.split(text, in_reasoning, tags or ['{"name"' if self.format == "llama3" else "<tool_call>"])
+        opener = '{"name"' if tools and self.format == "llama3" else "<tool_call>"
+        return reasoning.split(text, in_reasoning, tags or [opener])
 
     def message(self, split: reasoning.Split, tools: Sequence[Schema], turn: int) -> Message:
         """The assistant's message. With no `tools`, as for a turn that was cut short, it has no calls."""
         content, calls = split.said, list[ParsedCall]()
-        if self.format and tools:
+        if tools and self.format:
             parse = self._inline.parse if self._inline else PARSERS[self.format]
             content, calls = parse(split.said, parameters_of(tools))
         message: Message = {"role": "assistant", "content": content}
         if split.reasoning is not None:
             message["reasoning_content"] = split.reasoning
         if calls:
-            message["tool_calls"] = [_as_openai(call, f"call_{turn}_{index}") for index, call in enumerate(calls)]
+            message["tool_calls"] = [as_openai(call, f"call_{turn}_{index}") for index, call in enumerate(calls)]
         return message
 
     def _context(self, text: str, ids: list[int]) -> Context:
@@ -161,16 +181,7 @@ class Chat:
         return asked + reasoning.continuing(asked, folded[-1]["content"])
 
     def _for_template(self, message: Message, is_last: bool = False) -> Message:
-        # Templates expect arguments as dicts, and a call that could not be parsed can only be shown as it was written.
-        broken = "".join(call["text"] for call in message.get("tool_calls", ()) if "error" in call)
-        calls = [
-            call
-            | {"function": {"name": call["function"]["name"], "arguments": json.loads(call["function"]["arguments"])}}
-            for call in _valid_calls(message)
-        ]
-        message = {key: value for key, value in message.items() if key != "tool_calls"}
-        message |= {"content": message["content"] + broken} | ({"tool_calls": calls} if calls else {})
-        message = dict(self.codec.escape(message, untrusted=message["role"] == "tool"))
+        message = dict(self.codec.escape(_with_parsed_calls(message), untrusted=message["role"] == "tool"))
         thought = message.pop("reasoning_content", None)
         if thought is None or (self._reasoning == "strip" and not is_last):
             return message
@@ -179,11 +190,29 @@ class Chat:
         return message | {"content": reasoning.inline(thought, message["content"])}
 
 
+def _with_parsed_calls(message: Message) -> Message:
+    """Templates expect arguments as dicts, and a call that could not be parsed can only be shown as it was written."""
+    broken = "".join(call["text"] for call in message.get("tool_calls", ()) if "error" in call)
+    calls = [
+        call | {"function": {"name": call["function"]["name"], "arguments": json.loads(call["function"]["arguments"])}}
+        for call in _valid_calls(message)
+    ]
+    message = {key: value for key, value in message.items() if key != "tool_calls"}
+    return message | {"content": message["content"] + broken} | ({"tool_calls": calls} if calls else {})
+
+
+def _standard(message: Message) -> Message:
+    """With only the fields that every API knows."""
+    calls = [{key: call.get(key) for key in ("id", "type", "function")} for call in message.get("tool_calls", ())]
+    known = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
+    return known | ({"tool_calls": calls} if calls else {})
+
+
 def _valid_calls(message: Message) -> list[dict[str, Any]]:
     return [call for call in message.get("tool_calls") or () if "error" not in call]
 
 
-def _as_openai(call: ParsedCall, id: str) -> dict[str, Any]:
+def as_openai(call: ParsedCall, id: str) -> dict[str, Any]:
     function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
     written = {"id": id, "type": "function", "function": function}
     return written | {"error": call.error, "text": call.text} if call.error else written

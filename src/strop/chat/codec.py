@@ -23,7 +23,9 @@ class Codec:
         self._stock.no_padding()
         added = self._stock.get_added_tokens_decoder()
         self.control_ids: dict[str, int] = {each.content: id for id, each in added.items() if each.content.strip()}
-        self.vocabulary: int = max(self._stock.get_vocab().values()) + 1
+        vocabulary = self._stock.get_vocab()
+        self.vocabulary: int = max(vocabulary.values()) + 1
+        self.longest_token: int = max(map(len, vocabulary))
         self._control = _any_of(self.control_ids)
         self._special = _any_of(each.content for each in added.values() if each.special)
 

@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from strop.settings import listed
+
 Schema = dict[str, Any]
 """A tool, as the OpenAI API describes one."""
 
@@ -104,6 +106,15 @@ def tags(text: str, tools: Mapping[str, Schema]) -> Parsed:
     return text[:start], [_from_object(written, {"name": name, "arguments": arguments}, "arguments")]
 
 
+def from_api(name: str, arguments: str | dict[str, Any]) -> ParsedCall:
+    """A call that an API has parsed, though not its arguments."""
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    try:
+        return _from_object(f"{name}({text})", {"name": name, "arguments": _json(text.strip() or "{}")}, "arguments")
+    except ValueError as error:
+        return ParsedCall(f"{name}({text})", name, error=f"the arguments are not valid JSON: {error}")
+
+
 PARSERS: dict[str, Parser] = {"hermes": hermes, "qwen3_coder": qwen3_coder, "llama3": llama3, "tags": tags}
 
 
@@ -134,7 +145,8 @@ def _from_object(text: str, value: Any, key: str) -> ParsedCall:
 
 def _typed(text: str, schema: Schema) -> Any:
     """Bare text is a string if the parameter takes one, and else JSON. The tool's signature has the last word."""
-    types = {option.get("type") for option in schema.get("anyOf", [schema])}
+    options = [each for each in listed(schema.get("anyOf", schema)) if isinstance(each, dict)]
+    types = [name for option in options for name in listed(option.get("type"))]
     if "string" in types and not ("null" in types and text in ("null", "None")):
         return text
     try:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -12,6 +13,7 @@ import typer
 from strop.errors import InputError, Outage, RunError
 
 if TYPE_CHECKING:
+    from strop.runs.folder import RunFolder
     from strop.training.recipe import Recipe
 
 app = typer.Typer(
@@ -29,6 +31,11 @@ _RECIPE = typer.Argument(metavar="RECIPE", help="A YAML file, or a built-in name
 RecipeName = Annotated[str, _RECIPE]
 Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.steps=5.")]
 Step = Annotated[int | None, typer.Option(help="The checkpoint's step. By default the last.")]
+RecipeOrRun = Annotated[str, typer.Argument(metavar="RECIPE_OR_RUN", help="A recipe, or a run folder.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print everything, as JSON.")]
+Port = Annotated[int, typer.Option(help="0 takes any that is free.")]
+Host = Annotated[str, typer.Option(help="Any but loopback needs a secret in STROP_TOKEN.")]
+_LOOPBACK = "127.0.0.1"
 
 
 @app.command()
@@ -84,26 +91,85 @@ def check(recipe: RecipeName, overrides: Overrides = None) -> None:
 
 @app.command("eval")
 def evaluate(
-    recipe: Annotated[str, typer.Argument(metavar="RECIPE_OR_RUN", help="A recipe, or a run folder.")],
+    recipe: RecipeOrRun,
     overrides: Overrides = None,
     step: Step = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print every metric, as JSON.")] = False,
+    against: Annotated[str | None, typer.Option(help="Another run or recipe, to compare with task by task.")] = None,
+    against_step: Step = None,
+    output: Annotated[Path | None, typer.Option(help="A new folder for the episodes, to view or compare.")] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Evaluate a recipe's model or a run's checkpoint, with the tools of training."""
+    """Evaluate a recipe's model, a run's checkpoint or an API. The same command resumes."""
+    from strop.training import stopping
+    from strop.training.display import describe_comparison, describe_evaluation, printable
+
+    if against_step is not None and not against:
+        raise InputError("--against-step needs --against.")
+    sides = [(*_source(recipe, overrides or ()), step)]
+    if against:
+        shared = [each for each in overrides or () if not each.startswith("eval.endpoint")]
+        sides.append((*_source(against, shared), against_step))
+    if overrides and all(run and run.is_evaluation for _, run, _ in sides):
+        raise InputError("A stored evaluation is not played again, so it takes no overrides.")
+    from strop.training.evaluation import evaluate_all
+
+    with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the JSON
+        try:
+            metrics = evaluate_all(sides, output)
+        except stopping.Stopped as stopped:
+            raise typer.Exit(128 + stopped.signal_number) from None
+    print(
+        json.dumps(metrics)
+        if as_json
+        else printable((describe_comparison if against else describe_evaluation)(metrics))
+    )
+
+
+def _source(name: str, overrides: Sequence[str]) -> tuple["Recipe", "RunFolder | None"]:
     from strop.runs.folder import RunFolder
     from strop.training.recipe import Recipe
 
-    run, loaded = RunFolder(Path(recipe)), Recipe.load(recipe, *overrides or ())
-    if run.exists and any(each.partition("=")[0] in ("model", "model.path") for each in overrides or ()):
-        raise InputError(
-            "A run folder is evaluated with its own weights. For another model, give the run's recipe.yaml."
-        )
-    from strop.training.commands import evaluate_weights
-    from strop.training.display import describe_evaluation
+    run, loaded = RunFolder(Path(name)), Recipe.load(name, *overrides)
+    if run.exists and any(each.partition("=")[0] in ("model", "model.path") for each in overrides):
+        raise InputError("A run folder has its own weights. For another model, give the run's recipe.yaml.")
+    return loaded, run if run.exists else None
 
-    with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the JSON
-        metrics = evaluate_weights(loaded, run if run.exists else None, step)
-    print(json.dumps(metrics) if as_json else describe_evaluation(metrics))
+
+@app.command()
+def rescore(
+    run: Path,
+    overrides: Overrides = None,
+    step: Annotated[int | None, typer.Option(help="Only this step's episodes.")] = None,
+    evaluation: Annotated[bool, typer.Option("--eval", help="Those of evaluations, and not of training.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Grade a run's stored episodes again, and list the verdicts that change. The run stays as it is."""
+    from strop.training.rescore import describe, rescore
+
+    with contextlib.redirect_stdout(sys.stderr):
+        report = rescore(run, overrides or (), evaluation, step)
+    print(json.dumps(report) if as_json else describe(report))
+
+
+@app.command()
+def view(
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...")], port: Port = 8080, host: Host = _LOOPBACK
+) -> None:
+    """Look at the curves and episodes of runs in a browser, also while they train."""
+    from strop.serving.commands import view
+
+    view(runs, host, port)
+
+
+@app.command()
+def serve(
+    recipe: RecipeOrRun, overrides: Overrides = None, step: Step = None, port: Port = 8000, host: Host = _LOOPBACK
+) -> None:
+    """Serve the agent, with its tools, behind an OpenAI-compatible API."""
+    loaded, run = _source(recipe, overrides or ())
+    from strop.serving.commands import serve_agent
+
+    serve_agent(loaded, run, step, host, port)
 
 
 @app.command()
@@ -141,15 +207,13 @@ def serve_tools(
         list[str],
         typer.Argument(metavar="NAME... [KEY=VALUE]...", help="Built-in tools, file.py:name, or a recipe's YAML file."),
     ],
-    port: Annotated[int, typer.Option(help="0 takes any that is free.")] = 5000,
-    host: Annotated[str, typer.Option(help="Any but loopback needs a secret in STROP_TOKEN.")] = "127.0.0.1",
+    port: Port = 5000,
+    host: Host = _LOOPBACK,
 ) -> None:
     """Serve tools over HTTP, for strop, VerlTool, Search-R1 and SandboxFusion clients."""
     from strop.serving.commands import serve_tools
-    from strop.training import stopping
 
-    with contextlib.suppress(stopping.Stopped):
-        serve_tools([word for word in words if "=" not in word], [word for word in words if "=" in word], host, port)
+    serve_tools([word for word in words if "=" not in word], [word for word in words if "=" in word], host, port)
 
 
 def main() -> None:

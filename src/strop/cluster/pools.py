@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import ray
 
-from strop.agents.policy import Rules
+from strop.agents.rules import Rules
 from strop.agents.runner import Runner
 from strop.cluster.worker import RayHandle
 from strop.data.tasks import Task

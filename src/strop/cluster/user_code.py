@@ -11,20 +11,14 @@ from typing import Any
 
 import ray.cloudpickle
 
+from strop.workers.code import files_named, strings_in
+
 _FROM_THE_HUB = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
-def _strings(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    if isinstance(value, str):
-        yield key, value
-    elif isinstance(value, dict | list):
-        for name, each in value.items() if isinstance(value, dict) else ((key, each) for each in value):
-            yield from _strings(each, name)
-
-
 def secrets(recipe: dict[str, Any]) -> dict[str, str]:
-    names = [value for key, value in _strings(recipe) if key in ("api_key_env", "pass_env")]
-    names += [f"{value.upper()}_API_KEY" for key, value in _strings(recipe) if key == "provider"]
+    names = [value for key, value in strings_in(recipe) if key in ("api_key_env", "pass_env")]
+    names += [f"{value.upper()}_API_KEY" for key, value in strings_in(recipe) if key == "provider"]
     return {name: os.environ[name] for name in (*names, *_FROM_THE_HUB) if name in os.environ}
 
 
@@ -45,7 +39,7 @@ class Copies:
 
     @classmethod
     def made(cls, recipe: dict[str, Any], scratch: Path) -> "Copies":
-        named = {Path(value.rpartition(":")[0]) for _, value in _strings(recipe) if ".py:" in value}
+        named = files_named(recipe)
         copies = {}
         for number, folder in enumerate({file.parent for file in named if file.is_file()}):
             for module, file in _modules_in(folder, named):

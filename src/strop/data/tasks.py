@@ -72,7 +72,7 @@ class Tasks:
             self.sources.append(tasks := [])
             for origin, value in read(source, "train" if split == "train" else "test"):
                 try:
-                    if accept(task := (parse or _task)(plain_row(value), origin, settings)):
+                    if accept(task := (parse or task_of)(plain_row(value), origin, settings)):
                         tasks.append(task)
                     else:
                         self.dropped.append(origin)
@@ -113,7 +113,7 @@ def _in_turn(weights: Sequence[float]) -> Iterator[int]:
         credit[index] -= sum(weights)
 
 
-def _task(row: dict[str, Any], origin: str, settings: DataSettings) -> Task:
+def task_of(row: dict[str, Any], origin: str, settings: DataSettings) -> Task:
     prompt = required(row, settings.prompt_field, "data.prompt_field")
     if not isinstance(prompt, str | list):
         raise InputError(

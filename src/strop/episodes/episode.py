@@ -24,6 +24,8 @@ class Segment:
     """The sampler's, for each token of a policy segment."""
     versions: tuple[tuple[int, int], ...] = ()
     """Which weights sampled a policy segment, as (version, number of tokens) spans."""
+    seconds: float = field(default=0.0, compare=False)
+    """How long a turn took, with its wait for the sampler."""
 
     def __post_init__(self) -> None:
         sampled = len(self.ids) if self.author == "policy" else 0
@@ -71,6 +73,10 @@ class Episode:
     """Episodes that sampled the same task together share this number; it is never taken from the data."""
     origin: str = ""
     """Where the row came from, such as `train.jsonl line 7`."""
+    seconds: float = field(default=0.0, compare=False)
+    """How long it was played for."""
+    advantages: list[float] = field(default_factory=list)
+    """Once it has been trained on: that of each token of its turns."""
 
     def append(self, segment: Segment) -> int:
         """Adds a segment and returns its index. Context that the tree already holds at that place is reused."""
@@ -126,6 +132,11 @@ class Episode:
     def flat_tokens(self) -> int:
         """The size of this episode as rows of an ordinary batch, one row for each branch."""
         return sum(len(segment.ids) for leaf in self.leaves for segment in self.path(leaf))
+
+    @property
+    def is_unplayed(self) -> bool:
+        """Its agent has not asked for a turn."""
+        return not self.turns and self.stop_reason == "finished"
 
     def has_tokens_of(self, version: int) -> bool:
         return any(own == version for turn in self.turns for own, _ in turn.versions)

@@ -41,7 +41,11 @@ def best_rows(
 
 def _is_sound(episode: Episode) -> bool:
     is_whole = episode.stop_reason in ("finished", "tool_ended") and episode.reward is not None
-    return is_whole and not any(call.status == "malformed" for call in episode.calls)
+    return (
+        is_whole
+        and "agent_error" not in episode.notes
+        and not any(call.status == "malformed" for call in episode.calls)
+    )
 
 
 def _weighted(episode: Episode) -> list[Message]:

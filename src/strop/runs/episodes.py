@@ -25,6 +25,7 @@ _SEGMENT = {
     "text": pa.string(),
     "logprobs": pa.list_(pa.float32()),
     "versions": pa.list_(pa.list_(pa.int32())),
+    "seconds": pa.float32(),
 }
 _COLUMNS = {
     "step": pa.int32(),
@@ -40,6 +41,8 @@ _COLUMNS = {
     "notes": pa.map_(pa.string(), pa.string()),
     "calls": pa.list_(pa.struct(_CALL)),
     "segments": pa.list_(pa.struct(_SEGMENT)),
+    "seconds": pa.float32(),
+    "advantages": pa.list_(pa.float32()),
 }
 
 
@@ -47,7 +50,7 @@ def store(run: RunFolder, split: Split, step: int, episodes: Sequence[Episode]) 
     for episode in episodes:
         episode.step = step
     schema = pa.schema(_COLUMNS, metadata={"format_version": str(FORMAT_VERSION)})
-    table = pa.Table.from_pylist([_row(episode) for episode in episodes], schema)
+    table = pa.Table.from_pylist([as_row(episode) for episode in episodes], schema)
     with atomically(run.path / _FOLDERS[split] / f"{step_name(step)}.parquet") as partial:
         pq.write_table(table, partial, compression="zstd")
 
@@ -55,33 +58,49 @@ def store(run: RunFolder, split: Split, step: int, episodes: Sequence[Episode]) 
 def load_episodes(run: str | os.PathLike[str], *, split: Split = "train", step: int | None = None) -> Iterator[Episode]:
     """A run's training episodes, or those of its evaluations, in order. With `step`, only that step's."""
     RunFolder(Path(run)).info()
+    paths = [path for number, path in files_of(Path(run), split).items() if step in (None, number)]
+    return (episode for path in paths for episode in read(path))
+
+
+def files_of(run: Path, split: Split) -> dict[int, Path]:
     if split not in _FOLDERS:
         raise ValueError(f'split is "train" or "eval", not {split!r}')
-    paths = [path for number, path in by_step(Path(run) / _FOLDERS[split]).items() if step in (None, number)]
-    return (episode for path in paths for episode in _read(path))
+    return by_step(run / _FOLDERS[split])
 
 
-def _row(episode: Episode) -> dict[str, Any]:
+def as_row(episode: Episode) -> dict[str, Any]:
     return vars(episode) | {
         "task": json.dumps(episode.task, ensure_ascii=False),
         "messages": json.dumps(episode.messages, ensure_ascii=False, default=str),
-        "notes": {name: text.encode(errors="replace") for name, text in episode.notes.items()},
+        "notes": {name: text.encode(errors="replace").decode() for name, text in episode.notes.items()},
         "calls": [vars(call) for call in episode.calls],
         "segments": [vars(segment) | {"ids": list(segment.ids)} for segment in episode.segments],
     }
 
 
-def _read(path: Path) -> Iterator[Episode]:
+def table_of(path: Path) -> pa.Table:
     try:
-        rows = pq.ParquetFile(path).read().to_pylist(maps_as_pydicts="strict")
+        return pq.ParquetFile(path).read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise RunError(f"The episode file {path} is damaged: {error}") from None
-    for row in rows:
-        row |= {name: json.loads(row[name]) for name in ("task", "messages")}
-        row |= {"calls": [Call(**call) for call in row["calls"]], "segments": list(map(_segment, row["segments"]))}
-        yield Episode(**row)
+
+
+def read(path: Path, rows: Sequence[int] | None = None) -> Iterator[Episode]:
+    table = table_of(path)
+    return map(from_row, (table if rows is None else table.take(rows)).to_pylist(maps_as_pydicts="strict"))
+
+
+def from_row(row: dict[str, Any]) -> Episode:
+    """A column that a file lacks gets its default."""
+    row |= {name: json.loads(row[name]) for name in ("task", "messages")}
+    row |= {"calls": [Call(**call) for call in row["calls"]], "segments": list(map(_segment, row["segments"]))}
+    return Episode(**row)
 
 
 def _segment(row: dict[str, Any]) -> Segment:
-    versions = tuple((version, count) for version, count in row["versions"])
-    return Segment(row["parent"], row["author"], tuple(row["ids"]), row["text"], tuple(row["logprobs"]), versions)
+    row |= {
+        "ids": tuple(row["ids"]),
+        "logprobs": tuple(row["logprobs"]),
+        "versions": tuple(map(tuple, row["versions"])),
+    }
+    return Segment(**row)

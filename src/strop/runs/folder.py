@@ -28,6 +28,11 @@ class RunFolder:
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
+    @property
+    def is_evaluation(self) -> bool:
+        """What `strop eval --output` wrote: episodes and metrics, and no weights."""
+        return self.exists and "evaluation" in self.info()
+
     def info(self) -> dict[str, Any]:
         if not self.exists:
             raise InputError(f"{self.path} is not a run folder: it has no run.json")

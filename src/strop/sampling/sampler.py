@@ -86,6 +86,11 @@ class Generation:
     """The weights that sampled each token."""
     ended_by: Literal["stop_id", "stop_string", "length"]
 
+    def then(self, more: "Generation") -> "Generation":
+        return Generation(
+            self.ids + more.ids, self.logprobs + more.logprobs, self.versions + more.versions, more.ended_by
+        )
+
 
 @dataclass(frozen=True)
 class Scores:

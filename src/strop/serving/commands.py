@@ -2,27 +2,72 @@
 
 import asyncio
 import contextlib
-from collections.abc import Sequence
+import logging
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from starlette.types import ASGIApp
 
 from strop.errors import InputError
-from strop.serving.server import Listener
+from strop.runs.folder import RunFolder
+from strop.services.server import Listener
 from strop.serving.tool_server import ToolServer, ToolServerSettings
+from strop.serving.viewer.app import Viewer
 from strop.training import recipe_files, stopping
 from strop.training.display import Display
 from strop.training.recipe import Recipe
 
+log = logging.getLogger(__name__)
+
+
+def serve_agent(recipe: Recipe, run: RunFolder | None, step: int | None, host: str, port: int) -> None:
+    from strop.serving.agent_server import AgentServer, for_serving
+    from strop.training.parts import Parts
+    from strop.training.session import run_with, session, trained_setup
+
+    with session(), _listening(host, port) as listener:
+        setup, checkpoint = trained_setup(for_serving(recipe), run, step)
+        if not run and RunFolder(Path(recipe.output)).exists:
+            log.info("This is the recipe's model. For the trained one, serve the run folder %s", recipe.output)
+        with contextlib.closing(Parts(setup)) as parts:
+            sampler, weights = parts.for_evaluation(checkpoint)
+            server = AgentServer(setup, sampler, listener, (run.path if run else Path(recipe.output)).resolve().name)
+
+            async def serve() -> None:
+                await sampler.update(weights, 0)
+                what = checkpoint.model if checkpoint else setup.model.path
+                await _serve(listener, server.app, f"Serving {what} at {listener.url}/v1", guarded=False)
+
+            run_with(parts, serve)
+
+
+def view(runs: Sequence[Path], host: str, port: int) -> None:
+    with Display().open(), _listening(host, port) as listener, contextlib.closing(Viewer(runs)) as viewer:
+        stopping.run(_serve(listener, viewer.app, f"Showing {', '.join(viewer.names)} at {listener.url}"))
+
 
 def serve_tools(names: Sequence[str], overrides: Sequence[str], host: str, port: int) -> None:
     settings = _tool_settings(names, overrides)
-    with Display().open(), contextlib.closing(Listener(host, port)) as listener:
+    with Display().open(), _listening(host, port) as listener:
         server = ToolServer(settings)
 
         async def serve() -> None:
-            async with server.running(), listener.serving(server.app):
-                print(f"Serving {', '.join(server.names)} at {listener.url}", flush=True)
-                await asyncio.Future()
+            async with server.running():
+                await _serve(listener, server.app, f"Serving {', '.join(server.names)} at {listener.url}")
 
         stopping.run(serve())
+
+
+@contextlib.contextmanager
+def _listening(host: str, port: int) -> Iterator[Listener]:
+    with contextlib.suppress(stopping.Stopped), contextlib.closing(Listener(host, port)) as listener:
+        yield listener
+
+
+async def _serve(listener: Listener, app: ASGIApp, announcement: str, guarded: bool = True) -> None:
+    async with listener.serving(app, guarded):
+        print(announcement, flush=True)
+        await asyncio.Future()
 
 
 def _tool_settings(names: Sequence[str], overrides: Sequence[str]) -> ToolServerSettings:

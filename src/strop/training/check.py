@@ -63,10 +63,14 @@ async def _try_out(setup: Setup, splits: Sequence[Tasks]) -> None:
     ids = setup.prompt_ids(task)
     log.info("\n%s, as the model sees it (%d tokens):\n%s\n", task.origin, len(ids), codec.decode(ids))
     sampler = _Scripted(tuple(codec.encode("I do not know." + setup.chat.template.end_of_turn)))
-    async with runner.workers():
-        episode, *_ = await runner.group(sampler, task, setup.recipe.rollout.samples_per_task, setup.rules)
-        if episode.reward is None:
-            raise Outage(f"A trial episode ended in an outage: {episode.notes['outage']}")
+    is_outside = setup.recipe.agent.use == "outside"
+    async with runner.grader.running() if is_outside else runner.workers():
+        if is_outside:
+            log.info("The agent is outside, so no episode is tried.")
+        else:
+            episode, *_ = await runner.group(sampler, task, setup.recipe.rollout.samples_per_task, setup.rules)
+            if episode.reward is None:
+                raise Outage(f"A trial episode ended in an outage: {episode.notes['outage']}")
         tasks = [each for split in splits for each in for_evaluation(split, probe.ROWS // len(splits))]
         for reward in (each for each in runner.grader.rewards if each.judges_answers):
             await probe.probe(reward, tasks, codec, setup.recipe.eval.pass_reward)

@@ -138,6 +138,17 @@ def describe_evaluation(metrics: Metrics) -> str:
     return ", ".join(parts + [f"{metrics['stop/outage']} left out for outages"] * bool(metrics["stop/outage"]))
 
 
+def describe_comparison(metrics: Metrics) -> str:
+    mean, low, high, tasks, better, worse = (
+        metrics[f"difference/{name}"] for name in ("mean", "low", "high", "tasks", "better", "worse")
+    )
+    interval = f" (95%, paired: {low:+.3f} to {high:+.3f})" if low is not None else ""
+    sides = [f"{each['weights']}\n  {describe_evaluation(each)}" for each in (metrics, metrics["against"])]
+    return "\n".join(
+        [*sides, f"difference {mean:+.3f}{interval}; better on {better} and worse on {worse} of {tasks} tasks"]
+    )
+
+
 def _counts(line: Metrics, prefix: str, kinds: object) -> str:
     return ", ".join(f"{kind} {count}" for kind in typing.get_args(kinds) if (count := line[f"{prefix}/{kind}"]))
 

@@ -19,7 +19,8 @@ Lines = Sequence[Metrics]
 
 def _no_tool_calls(recipe: Recipe, lines: Lines) -> str | None:
     first, recent = lines[:_STEPS], lines[-_STEPS:]
-    if not recipe.tools or any(line["tools/use_rate"] for line in recent):
+    has_tools = recipe.tools or recipe.tool_format != "auto" or any(line["tools/calls"] for line in lines)
+    if not has_tools or any(line["tools/use_rate"] for line in recent):
         return None
     cure = (
         "The model has stopped using its tools. Does the reward need them?"

@@ -28,12 +28,13 @@ def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[T
     disk = checkpoint * (settings.keep_checkpoints + 1)  # a new one is written before an old one goes
     free = shutil.disk_usage(next(each for each in Path(recipe.output, "x").parents if each.exists())).free
     tools = setup.runner.toolbox.chosen(None)
+    no_tools = "none" if recipe.agent.is_built_in else "none, or the agent's own"
     plan = {
         "model": f"{setup.model.path}: {total:,} parameters, {'all' if trained == total else f'{trained:,}'} trained, "
         f"{str(setup.dtype).removeprefix('torch.')} on {setup.device}",
         "data": f"{len(train.all):,} training rows; evaluation on {len(evaluated):,} of {len(held_out.all):,}; "
         f"{'conversations' if recipe.algorithm.is_supervised else 'prompts'} of up to {setup.longest_prompt:,} tokens",
-        "tools": f"{', '.join(tools)} ({setup.chat.format} format)" if tools else "none",
+        "tools": f"{', '.join(tools)} ({setup.chat.format} format)" if tools else no_tools,
         "reward": ", ".join(reward.name for reward in setup.runner.grader.rewards) or "none",
         "method": _method(setup),
         "episode": f"up to {rules.max_turns} turn(s) of {rules.params.max_tokens:,} tokens, "

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from strop.agents.policy import Rules
+from strop.agents.rules import Rules
 from strop.algorithms import correction
 from strop.algorithms.divergences import kl
 from strop.algorithms.overlong import overrun
@@ -74,6 +74,7 @@ class Preparer:
                 await self._weigh(samples)
         for sample, advantage in zip(samples, await asyncio.to_thread(self._credit, groups, settings), strict=True):
             sample.columns["advantage"] = torch.as_tensor(advantage).float().expand(sample.length)
+            sample.episode.advantages = sample.columns["advantage"].tolist()
         return [sample for sample in samples if sample.length], metrics
 
     async def complete(self, samples: Sequence[Sample]) -> None:

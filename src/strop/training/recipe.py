@@ -8,7 +8,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from strop.agents.settings import AgentSettings, RolloutSettings
+from strop.agents.settings import AgentSettings, EndpointSettings, RolloutSettings
 from strop.agents.user import UserSettings, user_settings
 from strop.algorithms.settings import AlgorithmSettings
 from strop.chat.settings import ChatSettings, ToolFormat
@@ -74,6 +74,7 @@ class EvalSettings(Settings):
     top_k: NonNegativeInt = 0
     max_tasks: PositiveInt | None = None
     pass_reward: float = 1.0
+    endpoint: EndpointSettings | None = None
 
 
 class Recipe(Settings):
@@ -124,11 +125,11 @@ class Recipe(Settings):
             raise ValueError("gdpo takes its weights from algorithm.parts, so a reward's `weight` would have no effect")
         if self.train.updates_per_step > episodes:
             raise ValueError(f"train.updates_per_step is more than a step's {episodes} episodes")
-        if self.tool_format != "auto" and not (self.tools or algorithm.is_supervised):
+        if self.tool_format != "auto" and self.agent.is_built_in and not (self.tools or algorithm.is_supervised):
             raise ValueError("tool_format is set, but there are no tools. Add `tools`, or set tool_format=auto")
         if self.eval.changed() and not self.data.eval:
             raise ValueError("`eval` has settings, but `data.eval` names nothing to evaluate on")
-        if idle := next(itertools.chain(self._idle_keys(), self._misplaced()), None):
+        if idle := next(itertools.chain(self._idle_keys(), self._misplaced(), self._beyond_the_agent()), None):
             raise ValueError(idle)
         return self
 
@@ -136,6 +137,17 @@ class Recipe(Settings):
     def plays(self) -> bool:
         """Whether it samples any episode."""
         return bool(self.reward) or not self.algorithm.is_supervised
+
+    @property
+    def has_reported_reward(self) -> bool:
+        return any(reward.use == "reported" for reward in self.reward)
+
+    def _beyond_the_agent(self) -> Iterator[str]:
+        use = self.agent.use
+        if self.has_reported_reward and use != "outside":
+            yield "the reward `reported` is for `agent: outside`"
+        if use == "outside" and self.cluster and self.cluster.agents:
+            yield "outside agents need one gateway, so remove cluster.agents"
 
     def _misplaced(self) -> Iterator[str]:
         learner, cluster, algorithm = self.learner, self.cluster, self.algorithm

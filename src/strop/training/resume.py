@@ -26,6 +26,8 @@ _PACKAGES = ("strop", "torch", "transformers", "tokenizers", "peft", "math-verif
 
 def find_checkpoint(folder: RunFolder, setup: Setup, tasks: Tasks) -> Checkpoint | None:
     """It changes nothing on disk."""
+    if folder.is_evaluation:
+        raise InputError(f"output: {folder.path} holds an evaluation. Choose another folder.")
     if not folder.exists or not (checkpoint := checkpoints.newest_intact(folder)):
         return None
     info, identity = folder.info(), _identity(setup, tasks)
@@ -56,7 +58,13 @@ def begin(folder: RunFolder, setup: Setup, tasks: Tasks, checkpoint: Checkpoint 
     start = {"time": now, "step": checkpoint.step if checkpoint else 0, "versions": versions, "changes": changes}
     current = {"identity": identity, "recipe": recipe, "dropped_rows": {"overlong": tasks.dropped}}
     folder.write_info({"created": info["created"], **current, "starts": [*info["starts"], start]})
-    write_text(folder.path / "recipe.yaml", yaml.safe_dump(recipe, sort_keys=False, allow_unicode=True))
+    describe(folder, setup)
+
+
+def describe(folder: RunFolder, setup: Setup) -> None:
+    """Writes what it takes to read the folder's episodes."""
+    write_text(folder.path / "recipe.yaml", yaml.safe_dump(as_plain(setup.recipe), sort_keys=False, allow_unicode=True))
+    write_text(folder.path / "tokenizer.json", setup.tokenizer.backend_tokenizer.to_str())
 
 
 def check_base(folder: RunFolder, setup: Setup) -> None:

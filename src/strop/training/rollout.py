@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import starmap
 from typing import Any
 
-from strop.agents.policy import Rules
+from strop.agents.rules import Rules
 from strop.agents.runner import Plays
 from strop.agents.transcript import sampled_turn
 from strop.algorithms.credit import GREEDY_PART
@@ -15,6 +15,7 @@ from strop.data.tasks import Task
 from strop.episodes.episode import Episode, Segment, scored
 from strop.errors import RunError
 from strop.runs.folder import Metrics
+from strop.runs.journal import Journal
 from strop.sampling.sampler import Sampler
 from strop.training.display import Display
 from strop.training.setup import Setup
@@ -50,14 +51,20 @@ class Rollout:
                 episode.reward_parts[GREEDY_PART] = greedy.reward
         return episodes
 
-    async def evaluate(self, tasks: Sequence[Task]) -> tuple[Groups, Metrics]:
+    async def evaluate(self, tasks: Sequence[Task], journal: Journal | None = None) -> tuple[Groups, Metrics]:
         settings, rules = self.setup.recipe.eval, self.setup.eval_rules
+        done = journal.groups if journal else {}
 
         async def group(number: int, task: Task) -> list[Episode]:
+            if number in done:
+                return done[number]
             seeded = rules.reseeded("eval", number)
-            return await self._play(number, task, settings.samples_per_task, seeded, self.display.advance)
+            episodes = await self._play(number, task, settings.samples_per_task, seeded, self.display.advance)
+            if journal:
+                journal.add(episodes)
+            return episodes
 
-        self.display.begin("evaluating", len(tasks) * settings.samples_per_task)
+        self.display.begin("evaluating", (len(tasks) - len(done)) * settings.samples_per_task)
         groups = await together(starmap(group, enumerate(tasks)))
         self.check_outages(flat(groups))
         is_graded = bool(self.setup.recipe.reward)

@@ -5,8 +5,9 @@ from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 
-from strop.agents.policy import Rules
-from strop.agents.runner import Runner, find_agent
+from strop.agents.agent import find_agent
+from strop.agents.rules import Rules
+from strop.agents.runner import Runner
 from strop.agents.transcript import demonstrated
 from strop.agents.user import User
 from strop.algorithms.own import check_own_code
@@ -37,11 +38,14 @@ class Setup:
         self.recipe = recipe
         info = run.info() if run and run.exists else None
         today = datetime.fromisoformat(info["created"]).date() if info else datetime.now(UTC).date()
-        agent, toolbox = find_agent(recipe.agent), Toolbox(recipe.tools, recipe.sandbox, recipe.tool_format)
+        agent = find_agent(recipe.agent, recipe.data.answer_field, recipe.has_reported_reward)
+        if agent.is_apart and (recipe.tools or recipe.user):
+            raise InputError(
+                "agent: only an `async def` can use the recipe's `tools` and `user`. Others bring their own."
+            )
+        toolbox = Toolbox(recipe.tools, recipe.sandbox, recipe.tool_format)
         fields = recipe.data.prompt_field, recipe.data.answer_field
         grader = Grader(recipe.reward, Context(Services(recipe.sandbox), *fields))
-        if recipe.sandbox.changed() and not (toolbox.services.has_sandboxes or grader.services.has_sandboxes):
-            raise InputError("`sandbox` has settings, but no tool or reward of the recipe runs code in one")
         is_same_model = info and info["recipe"]["model"]["path"] == recipe.model.path
         pinned = checkpoints.pinned_base(run) if run and is_same_model else None
         self._use_weights(str(pinned.resolve()) if pinned else checkpoints.weights_of(recipe.model.path))
@@ -53,7 +57,7 @@ class Setup:
         self.footprint = Footprint.of(self.config, recipe.model, self.device)
         self.tokenizer = files.load_tokenizer(self.model.path)
         self._today, self._chats = today, dict[tuple[bool, bool | None], Chat]()
-        self.chat = self._chat_for(bool(recipe.tools), None)
+        self.chat = self._chat_for(bool(recipe.tools) or not recipe.agent.is_built_in, None)
         self.vocabulary = self.chat.codec.vocabulary
         if recipe.chat.template:
             self.tokenizer.chat_template = self.chat.template.source  # checkpoints and exports carry it
@@ -83,6 +87,11 @@ class Setup:
 
     def get_ready_to_train(self) -> None:
         """Checks what evaluation has no use for, and leaves the other models room in the device's memory."""
+        recipe, toolbox, grader = self.recipe, self.runner.toolbox, self.runner.grader
+        if recipe.sandbox.changed() and not (toolbox.services.has_sandboxes or grader.services.has_sandboxes):
+            raise InputError("`sandbox` has settings, but no tool or reward of the recipe runs code in one")
+        if recipe.eval.endpoint:
+            raise InputError("eval.endpoint is for `strop eval`. Training evaluates the model that it trains.")
         check_own_code(self.algorithm)
         own, frozen = self.footprint, self.model.model_copy(update={"lora": None})
         sizes = [

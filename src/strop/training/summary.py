@@ -7,6 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from strop.episodes.episode import CallStatus, Episode, StopReason, scored
+from strop.errors import RunError
 from strop.runs.folder import Metrics
 from strop.sampling.sampler import Usage
 
@@ -51,6 +52,7 @@ def summarize(groups: Groups) -> Metrics:
         "reward/timeouts": sum("timeout" in episode.notes for episode in episodes),
         **{f"reward_parts/{name}": statistics.fmean(values) for name, values in sorted(parts.items())},
         "episodes": len(episodes),
+        "agent/errors": sum("agent_error" in episode.notes for episode in episodes),
         "turns/mean": statistics.fmean(len(episode.turns) for episode in episodes),
         **{f"stop/{reason}": stops[reason] for reason in typing.get_args(StopReason)},
         "tools/use_rate": statistics.fmean(any(call.status != "malformed" for call in each.calls) for each in episodes),
@@ -88,6 +90,23 @@ def summarize_evaluation(groups: Groups, pass_reward: float) -> Metrics:
     sizes = sorted({most, *(2**power for power in range(most.bit_length()))})
     passes = {f"pass@{k}": _pass_at(k, by_task, pass_reward) for k in sizes}
     return summarize(groups) | {"reward/low": low, "reward/high": high, "tasks": len(groups)} | passes
+
+
+def compare(ours: Groups, theirs: Groups) -> Metrics:
+    """The difference in mean reward with its 95% interval, from pairs of groups on one task."""
+    pairs = [(rewards(one), rewards(other)) for one, other in zip(ours, theirs, strict=True)]
+    moves = [statistics.fmean(one) - statistics.fmean(other) for one, other in pairs if one and other]
+    if not moves:
+        raise RunError("No task has a reward on both sides.")
+    count, better, worse = len(moves), sum(move > 0 for move in moves), sum(move < 0 for move in moves)
+    middle = mean = statistics.fmean(moves)
+    spread = _Z * statistics.stdev(moves) / math.sqrt(count) if count > 1 else None
+    if set(moves) <= {-1.0, 0.0, 1.0}:  # Bonett and Price's, which is not a point when no task differs
+        up, down = (better + 1) / (count + 2), (worse + 1) / (count + 2)
+        middle, spread = up - down, _Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+    low, high = (None, None) if spread is None else (middle - spread, middle + spread)
+    values = {"mean": mean, "low": low, "high": high, "tasks": count, "better": better, "worse": worse}
+    return {f"difference/{name}": value for name, value in values.items()}
 
 
 def _interval(by_task: Sequence[Sequence[float]]) -> tuple[float | None, float | None]:

@@ -12,7 +12,7 @@ import sys
 import textwrap
 import traceback
 import types
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -115,6 +115,19 @@ def find(use: str | Callable[..., Any], kind: str, built_in: Collection[str] = (
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise InputError(f"{kind}: {place} has no function or class {name!r}. {did_you_mean(name, own)}")
     return UserCode(name, source or getattr(module, name))
+
+
+def strings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Those of a recipe, each after its key."""
+    if isinstance(value, str):
+        yield key, value
+    elif isinstance(value, dict | list):
+        for name, each in value.items() if isinstance(value, dict) else ((key, each) for each in value):
+            yield from strings_in(each, name)
+
+
+def files_named(recipe: dict[str, Any]) -> set[Path]:
+    return {Path(value.rpartition(":")[0]) for _, value in strings_in(recipe) if ".py:" in value}
 
 
 def is_async(function: Any) -> bool:

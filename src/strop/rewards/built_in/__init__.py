@@ -20,6 +20,7 @@ BUILT_IN: dict[str, tuple[type[RewardSettings], Callable[[Any, Context], Reward]
     "format": (terms.FormatSettings, terms.Format),
     "length": (terms.LengthSettings, terms.Length),
     "tool_use": (RewardSettings, terms.ToolUse),
+    "reported": (RewardSettings, terms.Reported),
 }
 
 reward_settings = ByUse(RewardSettings, {name: settings for name, (settings, _) in BUILT_IN.items()})

@@ -1,5 +1,6 @@
-"""Terms to add to a reward for the answer: `format`, `length` and `tool_use`."""
+"""Terms to add to a reward for the answer: `format`, `length`, `tool_use`, and what an agent has `reported`."""
 
+import json
 import re
 from functools import partial
 from typing import Any, Self
@@ -7,7 +8,10 @@ from typing import Any, Self
 from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validator
 
 from strop.episodes.episode import Episode
+from strop.errors import InputError
 from strop.rewards.reward import BuiltIn, Context, RewardSettings
+
+REPORTED_NOTE = "reported_reward"
 
 
 class _Term(BuiltIn):
@@ -79,3 +83,18 @@ class ToolUse(_Term):
 
     def arguments(self, episode: Episode) -> tuple[Any, ...]:
         return ([call.status for call in episode.calls],)
+
+
+class Reported(_Term):
+    """It is kept on the record, so that it can be weighed again."""
+
+    def __init__(self, settings: RewardSettings, context: Context) -> None:
+        async def reported(text: str | None) -> Any:
+            if text is None:
+                raise InputError("no outside agent reported one for this episode")
+            return json.loads(text)
+
+        super().__init__(settings, context, reported)
+
+    def arguments(self, episode: Episode) -> tuple[Any, ...]:
+        return (episode.notes.get(REPORTED_NOTE),)

@@ -1,15 +1,16 @@
 """Runs an app: on loopback, or else only for callers that have its token."""
 
 import asyncio
+import base64
 import contextlib
 import hmac
 import ipaddress
 import logging
 import os
+import re
 import resource
 import socket
 from collections.abc import AsyncIterator
-from urllib.parse import urlsplit
 
 import uvicorn
 from starlette.datastructures import Headers
@@ -29,25 +30,33 @@ def _is_loopback(host: str | None) -> bool:
         return host == "localhost"
 
 
+def key_in(headers: Headers) -> str:
+    """As OpenAI's clients send it, or Anthropic's, or a browser, for which it is the password."""
+    scheme, _, key = headers.get("authorization", "").partition(" ")
+    if scheme.lower() == "basic":
+        with contextlib.suppress(ValueError):
+            return base64.b64decode(key).decode().partition(":")[2]
+    return headers.get("x-api-key") or key.strip()
+
+
 class _Guard:
-    def __init__(self, app: ASGIApp, token: str) -> None:
-        self._app, self._token = app, token
+    def __init__(self, app: ASGIApp, listener: "Listener") -> None:
+        self._app, self._listener = app, listener
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = self._refusal(Headers(scope=scope))
-        await (JSONResponse({"detail": refusal[1]}, refusal[0]) if refusal else self._app)(scope, receive, send)
+        headers = Headers(scope=scope)
+        if not (refusal := self._listener.refusal(headers) or _size_refusal(headers)):
+            return await self._app(scope, receive, send)
+        asks = {"WWW-Authenticate": 'Basic realm="strop"'} if refusal[0] == 401 else None
+        await JSONResponse({"detail": refusal[1]}, refusal[0], asks)(scope, receive, send)
 
-    def _refusal(self, headers: Headers) -> tuple[int, str] | None:
-        if self._token:
-            if not hmac.compare_digest(headers.get("authorization", "").encode(), f"Bearer {self._token}".encode()):
-                return 401, "this server needs its token, as `Authorization: Bearer TOKEN`"
-        elif "origin" in headers or not _is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname):
-            return 403, f"a web page, or a proxy, can use this server only if it has a {TOKEN_VARIABLE}"
-        if "transfer-encoding" in headers:
-            return 411, "a request needs a Content-Length"
-        if int(headers.get("content-length", 0)) > _MAX_BODY_BYTES:
-            return 413, f"a request may have {_MAX_BODY_BYTES // 2**20} MB"
-        return None
+
+def _size_refusal(headers: Headers) -> tuple[int, str] | None:
+    if "transfer-encoding" in headers:
+        return 411, "a request needs a Content-Length"
+    if int(headers.get("content-length", 0)) > _MAX_BODY_BYTES:
+        return 413, f"a request may have {_MAX_BODY_BYTES // 2**20} MB"
+    return None
 
 
 class _Server(uvicorn.Server):
@@ -74,12 +83,28 @@ class Listener:
     def close(self) -> None:
         self._socket.close()
 
+    def refusal(self, headers: Headers) -> tuple[int, str] | None:
+        host = headers.get("host", "")
+        if (
+            headers.get("origin", own := f"http://{host}") != own
+            and "basic" in headers.get("authorization", "").lower()
+        ):
+            return 403, "a password is only for this server's own pages"  # a browser sends it along for any page
+        if self._token:
+            if not hmac.compare_digest(key_in(headers).encode(), self._token.encode()):
+                return 401, "this server needs its token, as `Authorization: Bearer TOKEN`"
+        elif headers.get("origin", own) != own or not _is_loopback(re.sub(r":\d+$", "", host).strip("[]")):
+            return 403, f"a web page, or a proxy, can use this server only if it has a {TOKEN_VARIABLE}"
+        return None
+
     @contextlib.asynccontextmanager
-    async def serving(self, app: ASGIApp) -> AsyncIterator[None]:
+    async def serving(self, app: ASGIApp, guarded: bool = True) -> AsyncIterator[None]:
+        """An app that is not `guarded` checks its callers, and the size of their requests, by itself."""
         with contextlib.suppress(ValueError, OSError):  # the usual 1,024 files are fewer than the episodes
             resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         config = uvicorn.Config(
-            _Guard(app, self._token),
+            _Guard(app, self) if guarded else app,
+            interface="asgi3",
             lifespan="off",
             ws="none",
             log_level="warning",

@@ -1,0 +1,1 @@
+"""The HTTP APIs that agents speak: OpenAI's Chat Completions and Responses, and Anthropic's Messages."""

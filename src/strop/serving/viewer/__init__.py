@@ -1,0 +1,1 @@
+"""`strop view`: a page of curves and episodes. It only reads run folders."""

@@ -1,0 +1,153 @@
+"""The viewer's routes. They are the page's own, and not public."""
+
+import threading
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import pydantic_core
+from fastapi import FastAPI, HTTPException, Query, Request, Response
+from fastapi.responses import JSONResponse
+from fastapi.staticfiles import StaticFiles
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+
+from strop.episodes.episode import Episode
+from strop.errors import InputError, RunError
+from strop.runs import episodes
+from strop.runs.episodes import Split
+from strop.runs.folder import RunFolder
+from strop.serving.viewer.index import Index, task_key
+from strop.serving.viewer.query import select
+
+_REFRESH_S = 1.0
+_HEADERS = {
+    # Even if a model's text were ever taken for markup, it could run nothing and fetch nothing.
+    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+class _Run:
+    def __init__(self, path: Path, name: str) -> None:
+        self.folder, self.index, self.name = RunFolder(path), Index(path), name
+        self._recipe = self.folder.info()["recipe"]
+        self._tokenizer: Any = None
+
+    def summary(self) -> dict[str, Any]:
+        metrics, index = self.folder.path / "metrics.jsonl", self.index
+        return {
+            "name": self.name,
+            "model": Path(self._recipe["model"]["path"]).name,
+            "full_reward": self._recipe["eval"]["pass_reward"],
+            "split": "eval" if self.folder.is_evaluation else "train",
+            "files_left": index.files_left,
+            "problems": list(index.problems.values()),
+            "stamp": f"{index.changes} {metrics.exists() and metrics.stat().st_mtime_ns}",
+        }
+
+    def episodes(self, split: Split, step: int, rows: Sequence[int]) -> list[Episode]:
+        try:
+            return list(episodes.read(episodes.files_of(self.folder.path, split)[step], rows))
+        except LookupError:
+            raise HTTPException(404, "There is no such episode. A resumed run may have set it aside.") from None
+
+    def pieces(self, ids: Sequence[int]) -> list[str]:
+        """Each token's text. One that ends inside a character leaves it to the next."""
+        path = self.folder.path
+        if not self._tokenizer:
+            if not (found := [*path.glob("tokenizer.json"), *path.glob("checkpoints/step-*/model/tokenizer.json")]):
+                return [f"{id} " for id in ids]
+            self._tokenizer = Tokenizer.from_file(str(found[0]))
+        stream = DecodeStream(skip_special_tokens=False)
+        try:
+            return [stream.step(self._tokenizer, id) or "" for id in ids]
+        except Exception:  # it has no exception of its own, for a decoder that changes earlier text
+            return [self._tokenizer.decode([id], skip_special_tokens=False) for id in ids]
+
+
+class Viewer:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        names = [path.resolve().name for path in paths]
+        self.names = [name if names.count(name) == 1 else str(path) for name, path in zip(names, paths, strict=True)]
+        self._runs, self._closed = list(map(_Run, paths, self.names)), threading.Event()
+        self.app = app = FastAPI(openapi_url=None)
+        app.get("/api/runs")(lambda: _json([run.summary() for run in self._runs]))
+        app.get("/api/{run}/metrics")(self._metrics)
+        app.get("/api/{run}/episodes")(self._table)
+        app.get("/api/{run}/episode")(self._episode)
+        app.get("/api/{run}/group")(self._group)
+        app.mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
+        app.middleware("http")(_with_headers)
+        for error in (InputError, RunError):
+            app.exception_handler(error)(lambda request, error: JSONResponse({"detail": str(error)}, 400))
+        self._threads = [threading.Thread(target=self._follow, args=(run.index,), daemon=True) for run in self._runs]
+        for thread in self._threads:
+            thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        for thread in self._threads:
+            thread.join()
+
+    def _follow(self, index: Index) -> None:
+        while not self._closed.is_set():
+            for _ in index.refresh():
+                if self._closed.is_set():
+                    return
+            self._closed.wait(_REFRESH_S)
+
+    def _run(self, number: int) -> _Run:
+        if not 0 <= number < len(self._runs):
+            raise HTTPException(404, "There is no such run.")
+        return self._runs[number]
+
+    def _metrics(self, run: int) -> Response:
+        return _json(self._run(run).folder.metrics())
+
+    def _table(
+        self,
+        run: int,
+        q: Annotated[str, Query(max_length=1000)] = "",
+        sort: str = "-step",
+        offset: Annotated[int, Query(ge=0, lt=2**31)] = 0,
+        limit: Annotated[int, Query(ge=0, le=5000)] = 50,
+    ) -> Response:
+        index = self._run(run).index
+        files_left, snapshot = index.files_left, index.snapshot()
+        numbers = select(snapshot, q, sort)
+        rows = snapshot.table.take(numbers[offset : offset + limit]).drop_columns(["tools", "parts"])
+        return _json({"total": len(numbers), "files_left": files_left, "rows": rows.to_pylist()})
+
+    def _episode(self, run: int, split: Split, step: int, row: Annotated[int, Query(ge=0, lt=2**31)]) -> Response:
+        own = self._run(run)
+        [episode] = own.episodes(split, step, [row])
+        shown = _shown(episode)
+        for segment in shown["segments"]:
+            segment["pieces"] = own.pieces(segment["ids"])
+        return _json(shown)
+
+    def _group(self, run: int, split: Split, step: int, group: int) -> Response:
+        own = self._run(run)
+        snapshot = own.index.snapshot()
+        rows = snapshot.table.take(select(snapshot, f"split={split} step={step} group={group}", "-reward")).to_pylist()
+        if not rows:
+            raise HTTPException(404, "There is no such group, or its step has not been read yet.")
+        stored = own.episodes(split, step, [row["row"] for row in rows])
+        return _json([_shown(episode) | {"row": row["row"]} for row, episode in zip(rows, stored, strict=True)])
+
+
+def _shown(episode: Episode) -> dict[str, Any]:
+    segments = [dict(vars(segment)) for segment in episode.segments]
+    return vars(episode) | {"segments": segments, "task_key": task_key(episode.task)}
+
+
+async def _with_headers(request: Request, call_next: Any) -> Any:
+    response = await call_next(request)
+    response.headers.update(_HEADERS)
+    return response
+
+
+def _json(value: Any) -> Response:
+    return Response(pydantic_core.to_json(value, inf_nan_mode="null"), media_type="application/json")

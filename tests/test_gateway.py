@@ -261,6 +261,13 @@ def test_the_policys_mistake_is_graded_even_if_the_sdk_raises_over_it(chat, repl
     assert [call.status for call in episode.calls] == statuses and answer == (None if has_failed else reply)
 
 
+@pytest.mark.parametrize("client", [clients.agents_sdk, clients.langgraph])
+def test_a_call_that_an_sdk_reports_as_failed_is_not_a_success(chat, client):
+    wrong = hermes("lookup", '{"city": "", "year": 1}')
+    episode, *_ = talk(chat, [wrong, OSLO, "Done."], lambda _, policy: client(policy, False))
+    assert [call.status for call in episode.calls] == ["error", "ok"]
+
+
 def test_an_agents_own_failure_stops_the_run_unless_it_is_to_be_graded(chat):
     async def act(client, policy):
         return json.loads((await say(client)).message.content)

@@ -17,6 +17,8 @@ TOOLS = [{"type": "function", "function": LOOKUP}]
 
 def lookup(city: str, year: int) -> str:
     """Return a city's population."""
+    if not city:
+        raise ValueError("which city?")
     return f"{len(city)}{year}"
 
 
@@ -107,7 +109,7 @@ async def langgraph(policy, stream):
         async def think(state):
             return {"messages": [await model.ainvoke(state["messages"])]}
 
-        graph = StateGraph(MessagesState).add_node(think).add_node("tools", ToolNode([lookup]))
+        graph = StateGraph(MessagesState).add_node(think).add_node("tools", ToolNode([lookup], handle_tool_errors=True))
         graph.add_edge(START, "think").add_conditional_edges("think", tools_condition).add_edge("tools", "think")
         with tracing_context(enabled=False):
             return (await graph.compile().ainvoke({"messages": policy.prompt}))["messages"][-1].content

@@ -126,7 +126,7 @@ class _Own:
             cure = "If the model's replies cause this, set `agent.on_error: grade`." * bool(episode.turns)
             lines = f"The agent {self._name} {what} on {episode.origin}{':' if error else '.'}", error
             raise RunError("\n".join(filter(None, [*lines, guest.refusal or cure])))
-        episode.notes["agent_error"] = error[-2000:] or "it ran past `agent.timeout_s`"
+        episode.notes["agent_error"] = "\n".join(error.splitlines()[-2:])[-1000:] or "it ran past `agent.timeout_s`"
         log.warning(
             "The agent %s has %s. Such episodes are graded as they stand, and counted in `agent/errors`.",
             *(self._name, "run past its timeout_s" if is_late else "failed after a turn"),

@@ -3,6 +3,7 @@
 import copy
 import itertools
 import json
+import re
 import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -13,9 +14,12 @@ from strop.agents.writer import Writer
 from strop.apis.exchange import Answer, ContextFull, Question
 from strop.chat.chat import Chat
 from strop.chat.formats import Schema
-from strop.episodes.episode import Call, CallStatus, Episode, Message, StopReason
+from strop.episodes.episode import Call, Episode, Message, StopReason
 from strop.episodes.messages import checked
 from strop.tools.toolbox import Request, Tools
+
+_AN_ERROR = re.compile(r"\s*(an )?error\b", re.I)
+"""OpenAI's APIs have no flag for a call that failed. This is how LangGraph and the Agents SDK begin its result."""
 
 
 class EpisodeOver(BaseException):
@@ -119,8 +123,8 @@ class Policy:
         for message in messages:
             if awaited := self._awaited.pop(message.get("tool_call_id", ""), None):
                 name, since = awaited
-                status: CallStatus = "error" if message.get("is_error") else "ok"
-                self._episode.calls.append(Call(name, status, asked_at - since))
+                has_failed = message.get("is_error") or _AN_ERROR.match(message["content"])
+                self._episode.calls.append(Call(name, "error" if has_failed else "ok", asked_at - since))
 
     async def ask_user(self, messages: Sequence[Message]) -> list[Message]:
         """The simulated user's next message. None if there is no such user, it is done, or the turn was cut."""

@@ -5,7 +5,7 @@ import { address, duration, el, episodeAt, get, mean, number, rewardBadge, signe
 import { COLOURINGS, tokens } from "./tokens.js";
 
 const facts = (title, entries) => entries.length > 0 && el("section", "card facts", el("h3", {}, title),
-  el("dl", {}, entries.map(([name, value]) => [el("dt", {}, name), el("dd", {}, value)])));
+  el("dl", {}, entries.map(([name, value]) => [el("dt", {}, name), el("dd", value.length > 40 ? "wide" : "", value)])));
 
 const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 1));
 

@@ -107,7 +107,7 @@ def test_an_outside_process_opens_plays_and_rewards_the_episodes_of_a_run(recipe
             key, finish = {"x-api-key": opened["api_key"]}, opened["finish_url"]
             assert ask(trainer.url, {}, **key)[0] == 401 and ask(finish, {"reward": 1})[0] == 400
             ask(f"{opened['base_url']}/chat/completions", {"messages": opened["messages"]}, **key)
-            for bad in ({}, {"reward": "1"}, {"reward": {"part": 1}}, {"score": 1}):
+            for bad in ({}, {"reward": {}}, {"reward": "1"}, {"reward": {"part": 1}}, {"score": 1}):
                 assert ask(finish, bad)[0] == 400
             assert (
                 ask(finish, {"reward": {"score": number, "twice": 2 * number}} if number else {"outage": "lost"})[0]

@@ -119,6 +119,13 @@ def test_a_tool_can_end_the_episode_and_add_a_reward(chat):
     assert (episode.stop_reason, episode.reward, episode.reward_parts) == ("tool_ended", 0.5, {"tool/submit": 0.5})
     assert len(prompts) == 1
 
+    async def broken(task, policy):
+        await policy.run_tools(await policy.chat(policy.prompt))
+        raise ZeroDivisionError
+
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        play(chat, [hermes("submit")], tools=[submit], agent=broken)
+
 
 def test_a_row_sees_and_runs_only_the_tools_that_it_names(chat):
     episode, prompts = play(chat, [repeats(1), "Ok."], tools=[repeat, "calculator"], names=["calculator"])

@@ -77,6 +77,20 @@ def test_an_inline_format_needs_no_tool_support_of_the_api(strop, written):
     assert [results(episode) for episode in load_episodes("kept", split="eval")] == [["20"], ["21"], ["22"], ["23"]]
 
 
+def test_an_apis_reasoning_is_no_reply_and_its_failures_are_no_zeros(strop, written):
+    answers = {
+        "20": completion("perhaps 7</think>20"),
+        "21": completion("<think>perhaps 7</think>21"),
+        "22": {"choices": [{"message": {}, "finish_reason": "error"}]},
+        "23": (400, {"error": "." * 300 + "Prompt is too long"}),
+    }
+    rewards = ["exact_match", {"use": "format", "last_turn": "<think>.*</think>|^$"}]
+    with simulated(lambda request: answers[number_in(request)]) as api:
+        evaluated(strop, written(reward=rewards), *at(api.url), "--output", "kept")
+    ends = [(each.stop_reason, each.reward) for each in load_episodes("kept", split="eval")]
+    assert ends == [("finished", 1), ("finished", 1), ("outage", None), ("max_context", 0)]
+
+
 def test_a_served_model_scores_over_http_what_it_scores_directly(strop, written, tmp_path):
     recipe = written(eval={"temperature": 0})
     with started("serve", tmp_path / recipe, "--port", 0) as server:
@@ -101,6 +115,14 @@ def test_a_failed_evaluation_resumes_and_a_changed_or_finished_one_does_not(stro
             before = len(api.requests)
             result = evaluated(strop, *command[1:], *more)
             assert (result["episodes"], result["reward/mean"], len(api.requests) - before) == (4, 1, requests)
+
+
+def test_an_edit_to_what_a_reward_imports_starts_an_evaluation_afresh(strop, written, tmp_path):
+    with simulated(lambda request: (401, {}) if len(api.requests) == 3 else completion("1")) as api:
+        command = "eval", written(), *at(api.url), "eval.endpoint.max_concurrent=1"
+        assert strop(*command)[0] == 1 and list((tmp_path / "cache" / "evaluations").iterdir())
+        (tmp_path / "helper.py").touch()
+        assert "Resuming" not in strop(*command)[2]
 
 
 def test_two_runs_are_compared_task_by_task(strop, written):

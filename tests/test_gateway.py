@@ -104,6 +104,51 @@ def test_a_retry_a_summary_an_edit_and_other_tools_fork(chat):
     assert "Edited." in chat.codec.decode(contexts[3]) and "lookup" in chat.codec.decode(contexts[4])
 
 
+def test_turns_that_differ_only_in_reasoning_each_go_on_from_their_own():
+    async def act(client, policy):
+        for message in [(await say(client, tools=TOOLS)).message for _ in range(2)]:
+            sent = message.model_dump(exclude={"reasoning_content"})
+            result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "1"}
+            await say(client, [*HELLO, sent, result], tools=TOOLS)
+
+    chat = chat_for("qwen3")
+    _, contexts, _ = talk(chat, [f"<think>PLAN-A</think>{OSLO}", f"<think>PLAN-B</think>{OSLO}", "A.", "B."], act)
+    assert ["PLAN-A" in chat.codec.decode(ids) for ids in contexts[2:]] == [True, False]
+
+
+def test_a_history_may_end_with_the_assistant_or_come_from_another_episode(chat):
+    async def act(client, policy):
+        first = await say(
+            client, [*HELLO, old, {"role": "tool", "tool_call_id": "call_0_0", "content": ""}], tools=TOOLS
+        )
+        await say(client, [*HELLO, (await say(client)).message])
+        return first.message.tool_calls[0].id
+
+    old = {"role": "assistant", "tool_calls": [{"id": "call_0_0", "function": {"name": "lookup", "arguments": ""}}]}
+    episode, contexts, new_id = talk(chat, [OSLO, spelt(chat, "One."), "Two."], act)
+    assert new_id != "call_0_0" and len(episode.leaves) == 2 and [call.status for call in episode.calls] == ["ok"]
+    assert chat.codec.decode(contexts[2]).endswith("One.<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_a_fan_out_past_the_limit_keeps_the_turns_that_were_allowed(chat, monkeypatch):
+    async def slowly(self, *arguments):
+        await asyncio.sleep(0.3)
+        return await generate(self, *arguments)
+
+    generate = ScriptedSampler.generate
+    monkeypatch.setattr(ScriptedSampler, "generate", slowly)
+    episode, *_ = talk(chat, ["Hi."] * 4, lambda client, _: asyncio.gather(*(say(client) for _ in range(5))))
+    assert (len(episode.turns), episode.stop_reason, episode.messages[-1]["content"]) == (4, "max_turns", "Hi.")
+
+
+def test_an_agent_cannot_retry_a_full_context_for_ever(chat):
+    async def act(client, policy):
+        while True:
+            await post(policy, "responses", json={"input": "word " * 200})
+
+    assert talk(chat, [], act, context=100)[0].stop_reason == "max_context"
+
+
 def test_limits_stops_and_tool_choices_of_a_request_are_honoured(chat):
     async def act(client, policy):
         return [
@@ -133,7 +178,7 @@ def test_limits_stops_and_tool_choices_of_a_request_are_honoured(chat):
         ("chat/completions", {"tools": [{"type": "function", "function": {"name": "a b"}}]}, "name"),
         ("chat/completions", {"never_heard_of": 1}, "never_heard_of"),
         ("chat/completions", {"max_tokens": 0}, "greater than 0"),
-        ("chat/completions", {"messages": []}, "must end with"),
+        ("chat/completions", {"messages": []}, "no message"),
         ("chat/completions", {"messages": "Hello"}, "messages"),
         ("chat/completions", {"messages": HELLO * 10_001}, "at most 10000"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "only text"),
@@ -156,6 +201,7 @@ def test_what_cannot_be_honoured_is_a_400_in_the_apis_shape_and_records_nothing(
 
     episode, _, (status, body) = talk(chat, ["Hi."], act, turns=1)
     assert (status, body["error"]["type"], len(episode.turns)) == (400, "invalid_request_error", 1)
+    assert words in episode.notes["agent_error"]
     assert words in body["error"]["message"] and body.get("type") == ("error" if route == "messages" else None)
 
 

@@ -17,6 +17,7 @@ from strop.runs.folder import RunFolder
 from strop.serving.viewer.app import Viewer
 from strop.serving.viewer.index import Index
 from strop.serving.viewer.query import select
+from strop.serving.viewer.shown import shown_episode
 from strop.training.recipe_files import as_plain
 from strop.training.summary import summarize_evaluation, summarize_step
 
@@ -213,6 +214,8 @@ def test_queries_select_what_they_say(shown):
         "stop=max_tokens": [2],
         "GRÖßE zerodivision": [2],
         '-"try." 🦊': [1],
+        "reward >= 1 -fox -🦊": [0],
+        "-stop=finished": [2],
         "nowhere": [],
     }
     for query, rows in expected.items():
@@ -221,3 +224,17 @@ def test_queries_select_what_they_say(shown):
     for query in ("reward>high", "stop>finished", "part.none=1"):
         with pytest.raises(InputError):
             select(snapshot, query, "row")
+
+
+def test_turns_and_calls_are_told_from_the_prompt_after_a_rewrite_and_large_numbers_stay_whole():
+    calls = [hermes("lookup", f'{{"city": {city}}}') for city in ("12345678901234567891", '"Oslo"')]
+    replies = [f"<think>Hm.</think>{each}" for each in (*calls, "Done.")]
+    episode, _ = play(chat_for("qwen3", reasoning="strip"), replies, tools=[lookup])
+    episode.messages[:0] = [{"role": "user", "content": "Example"}, {"role": "assistant", "content": "Shown."}]
+    messages, turns = shown_episode(episode)["messages"], list(map(episode.segments.index, episode.turns))
+    assert len(episode.leaves) == 3 and [each.get("turn") for each in messages if each["role"] == "assistant"] == [
+        None,
+        *turns,
+    ]
+    assert messages[3]["tool_calls"][0]["shown_arguments"] == [("city", "12345678901234567891")]
+    assert [call.id for call in episode.calls] == [each["tool_call_id"] for each in messages if each["role"] == "tool"]

@@ -27,10 +27,16 @@ def started(*words, **environment):
             while not (url := re.search(r"http://127\S+$", said)):
                 said += (line := process.stdout.readline())
                 assert line, said
-            threading.Thread(target=sys.stderr.writelines, args=(process.stdout,), daemon=True).start()
+            threading.Thread(target=_pass_on, args=(process.stdout,), daemon=True).start()
             yield SimpleNamespace(url=url[0], said=said, process=process)
         finally:
             process.terminate()
+
+
+def _pass_on(lines):
+    with contextlib.suppress(ValueError):  # the pipe has been closed
+        for line in lines:
+            print(line, end="", file=sys.stderr)
 
 
 def tool_server(*words, **environment):

@@ -119,8 +119,12 @@ class _Own:
         episode, policy, is_late = guest.episode, guest.policy, guest.policy.clock.has_run_out
         if is_late and (self._settings.use == "outside" or episode.is_unplayed):
             raise Outage(f"the agent {self._name} was not heard from in time (`agent.timeout_s`)")
-        if policy.is_over or not (error or is_late or episode.is_unplayed):
+        if guest.refusal:  # an agent may go on without the answer, and tell nobody
+            episode.notes["agent_error"] = guest.refusal
+        if policy.was_stopped:
             return
+        if not (error or is_late or episode.is_unplayed):
+            return policy.note_last_calls()
         if episode.is_unplayed or not (is_late or guest.was_let_down or self._settings.on_error == "grade"):
             what = "failed" if error else "returned without calling the policy,"
             cure = "If the model's replies cause this, set `agent.on_error: grade`." * bool(episode.turns)

@@ -6,6 +6,7 @@ Such an API shows no tokens. For rewards and metrics to count, its text is encod
 import asyncio
 import contextlib
 import json
+import re
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -15,13 +16,15 @@ import pydantic
 from strop.agents.rules import Rules
 from strop.agents.settings import EndpointSettings
 from strop.apis.exchange import Answer, ContextFull, Json, Question
-from strop.chat import formats
+from strop.chat import formats, reasoning
 from strop.chat.chat import Chat, as_openai
 from strop.chat.reasoning import Split
 from strop.episodes.episode import Author, Episode, Message, Segment
-from strop.errors import RunError
+from strop.errors import Outage, RunError
 from strop.services import http
 from strop.services.http import Http, Refused, bearer, route
+
+_TOO_LONG = re.compile(r"context[ _](length|window|size)|too long", re.I)
 
 
 class _Function(http.Answer):
@@ -73,12 +76,18 @@ class Endpoint:
         try:
             answer = await self._http.ask(self._url, body, timeout_s=settings.timeout_s, headers=self._headers)
         except Refused as refusal:
-            if refusal.status == 400 and any(words in str(refusal) for words in ("context length", "context_length")):
+            if refusal.status == 400 and _TOO_LONG.search(refusal.text):
                 raise ContextFull(rules.max_context_tokens) from None
             if refusal.status in (400, 401, 403, 404, 405, 422):
                 raise RunError(f"eval.endpoint: {refusal}") from None
             raise
-        return _Completion.of(self._url, answer).choices[0]
+        if (choice := _Completion.of(self._url, answer).choices[0]).finish_reason in (
+            "error",
+            "abort",
+            "content_filter",
+        ):
+            raise Outage(f"{self._url} ended a turn with the reason {choice.finish_reason}")
+        return choice
 
 
 class _EndpointWriter:
@@ -86,7 +95,7 @@ class _EndpointWriter:
         self._endpoint, self._episode, self._chat = endpoint, episode, chat
         self._history: list[Message] = []
 
-    async def write(self, question: Question, rules: Rules, number: int) -> Answer:
+    async def write(self, question: Question, rules: Rules, label: str) -> Answer:
         chat, params, started = self._chat, rules.params, time.monotonic()
         if (context := self.tokens(question)) >= rules.max_context_tokens:
             raise ContextFull(rules.max_context_tokens)
@@ -104,18 +113,21 @@ class _EndpointWriter:
         }
         choice = await self._endpoint.complete(body, rules)
         got, inline_tools = choice.message, [] if tools or question.calls == "none" else question.tools
-        split = chat.split((got.content or "").encode(errors="replace").decode(), False, inline_tools)
+        text = (got.content or "").encode(errors="replace").decode()
+        # Some templates open the reasoning in the prompt, and some servers leave its end in the text.
+        split = chat.split(text, reasoning.CLOSE in text.partition(reasoning.OPEN)[0], inline_tools)
         # The API was not told to stop after an inline call, since it would leave the call's end out.
         said, stops = split.said, [each for each in chat.stop_strings(inline_tools) if each in split.said]
         said = said[: min((said.find(each) + len(each) for each in stops), default=None)]
         is_cut = choice.finish_reason == "length" and not stops
         thought = got.reasoning_content or got.reasoning or split.reasoning
-        message = chat.message(Split(thought, said), [] if is_cut else inline_tools, number)
+        message = chat.message(Split(thought, said), [] if is_cut else inline_tools, label)
         if got.tool_calls and not is_cut:
             parsed = [formats.from_api(each.function.name, each.function.arguments) for each in got.tool_calls]
-            ids = [each.id or f"call_{number}_{index}" for index, each in enumerate(got.tool_calls)]
+            ids = [each.id or f"call_{label}_{index}" for index, each in enumerate(got.tool_calls)]
             message["tool_calls"], said = list(map(as_openai, parsed, ids)), said + "".join(c.text for c in parsed)
-        sampled = self._record(question.messages, message, (thought or "") + said, time.monotonic() - started)
+        whole = reasoning.inline(thought, said) if thought else said
+        sampled = self._record(question.messages, message, whole, time.monotonic() - started)
         return Answer(message, said, context, sampled, "max_tokens" if is_cut else None)
 
     def tokens(self, question: Question) -> int:

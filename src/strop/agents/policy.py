@@ -1,5 +1,6 @@
 """The handle through which an agent talks to the model and the tools. It enforces the episode's limits."""
 
+import asyncio
 import copy
 import itertools
 import json
@@ -18,6 +19,8 @@ from strop.episodes.episode import Call, Episode, Message, StopReason
 from strop.episodes.messages import checked
 from strop.tools.toolbox import Request, Tools
 
+_MAX_OVERFLOWS = 8
+"""In a row. They use up no turn, so an agent could try for ever."""
 _AN_ERROR = re.compile(r"\s*(an )?error\b", re.I)
 """OpenAI's APIs have no flag for a call that failed. This is how LangGraph and the Agents SDK begin its result."""
 
@@ -49,6 +52,9 @@ class Policy:
         self._episode, self._chat, self._writer = episode, chat, writer
         self._tools, self._schemas, self._user = tools, schemas, user
         self._turns_begun, self._numbers = 0, itertools.count()
+        self._settled, self._overflows = asyncio.Event(), 0
+        self.was_stopped = False
+        """Whether the agent has been told that it is over."""
         self._awaited: dict[str, tuple[str, float]] = {}
 
     @property
@@ -66,20 +72,27 @@ class Policy:
     async def answer(self, question: Question) -> Answer:
         """A turn that fails or is cancelled is not counted."""
         episode = self._episode
+        while not self.turns_left and self._turns_begun > len(episode.turns):  # those are allowed to finish
+            self._settled.clear()
+            await self._settled.wait()
         if self.is_over:
-            raise EpisodeOver
+            self._end(episode.stop_reason)
         if not self.turns_left:
             self._end("max_turns")
         number = next(self._numbers)
         self._turns_begun += 1
         try:
             with self.clock.paused():
-                answer = await self._writer.write(question, self.rules.reseeded(number), number)
+                answer = await self._writer.write(question, self.rules.reseeded(number), _label(number, question))
         except BaseException as error:
             self._turns_begun -= 1
             if isinstance(error, ContextFull):  # until the agent goes on with a shorter history
-                episode.stop_reason = "max_context"
+                episode.stop_reason, self._overflows = "max_context", self._overflows + 1
+                self.is_over |= self._overflows == _MAX_OVERFLOWS
             raise
+        finally:
+            self._settled.set()
+        self._overflows = 0
         episode.messages, episode.reply = [*question.messages, answer.message], answer.said
         if not self.is_over:
             episode.stop_reason = answer.cut_by or "finished"
@@ -90,16 +103,11 @@ class Policy:
         if not (calls := checked([message])[0].get("tool_calls")):
             return []
         if self._episode.stop_reason == "tool_ended":
-            raise EpisodeOver
+            self._end("tool_ended")
         for call in calls:
             self._awaited.pop(call.get("id"), None)
         with self.clock.paused():
-            results = await self._tools.run(
-                [
-                    Request(each["function"]["name"], json.loads(each["function"]["arguments"]), each.get("error"))
-                    for each in calls
-                ]
-            )
+            results = await self._tools.run(list(map(_request, calls)))
         replies = [
             {
                 "role": "tool",
@@ -121,10 +129,14 @@ class Policy:
     def note_results(self, messages: Sequence[Message], asked_at: float) -> None:
         """Such a call goes on the record when its result comes back, since only that shows that it ran."""
         for message in messages:
-            if awaited := self._awaited.pop(message.get("tool_call_id", ""), None):
+            if awaited := self._awaited.pop(id := message.get("tool_call_id", ""), None):
                 name, since = awaited
                 has_failed = message.get("is_error") or _AN_ERROR.match(message["content"])
-                self._episode.calls.append(Call(name, "error" if has_failed else "ok", asked_at - since))
+                self._episode.calls.append(Call(name, "error" if has_failed else "ok", asked_at - since, id=id))
+
+    def note_last_calls(self) -> None:
+        """An agent that has ended well has run them, and made a result its answer."""
+        self._episode.calls += [Call(name, "ok", id=id) for id, (name, _) in self._awaited.items()]
 
     async def ask_user(self, messages: Sequence[Message]) -> list[Message]:
         """The simulated user's next message. None if there is no such user, it is done, or the turn was cut."""
@@ -145,5 +157,18 @@ class Policy:
         return self._writer.tokens(Question(checked(messages), self._schemas))
 
     def _end(self, reason: StopReason) -> NoReturn:
-        self._episode.stop_reason, self.is_over = reason, True
+        self._episode.stop_reason, self.is_over, self.was_stopped = reason, True, True
         raise EpisodeOver
+
+
+def _label(number: int, question: Question) -> str:
+    """For the ids of a turn's calls. A history from another episode has such ids too, and clients mix up equal ones."""
+    taken, label = " ".join(str(each.get("tool_call_id")) for each in question.messages), str(number)
+    while f"call_{label}_" in taken:
+        label += "b"
+    return label
+
+
+def _request(call: dict[str, Any]) -> Request:
+    function = call["function"]
+    return Request(function["name"], json.loads(function["arguments"]), call.get("error"), str(call.get("id", "")))

@@ -31,7 +31,7 @@ class Transcript:
         """The segment to go on from, and the tokens to add to it."""
         for turn in sorted(self._turns, key=lambda turn: len(turn.messages))[::-1]:
             known = len(turn.messages)
-            if known < len(messages) and messages[:known] == turn.messages and tools == turn.tools:
+            if messages[:known] == turn.messages and tools == turn.tools:
                 if context := self._chat.extend(messages, known, tools, self._episode.segments[turn.leaf].ids):
                     return turn.leaf, context
                 break

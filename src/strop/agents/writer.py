@@ -13,8 +13,8 @@ from strop.sampling.sampler import Generate, Generation, Params
 
 
 class Writer(Protocol):
-    async def write(self, question: Question, rules: Rules, number: int) -> Answer:
-        """It adds to the episode's tree only if it returns. `number` is one that no other turn has."""
+    async def write(self, question: Question, rules: Rules, label: str) -> Answer:
+        """It adds to the episode's tree only if it returns. `label` is one that no other turn has."""
         ...
 
     def tokens(self, question: Question) -> int:
@@ -27,11 +27,11 @@ class TokenWriter:
         self._episode, self._chat, self._generate = episode, chat, generate
         self._transcript = Transcript(episode, chat)
 
-    async def write(self, question: Question, rules: Rules, number: int) -> Answer:
+    async def write(self, question: Question, rules: Rules, label: str) -> Answer:
         chat, messages, tools, started = self._chat, question.messages, question.tools, time.monotonic()
         chat.check_tools(tools)
         # Megabytes of text would take seconds to encode.
-        if sum(len(each["content"]) for each in messages) > rules.max_context_tokens * chat.codec.longest_token:
+        if len(str([messages, tools])) > rules.max_context_tokens * chat.codec.longest_token:
             raise ContextFull(rules.max_context_tokens)
         leaf, context = self._transcript.context(messages, tools)
         ids = self._episode.ids(leaf) + context.ids
@@ -47,7 +47,7 @@ class TokenWriter:
         split = chat.split(decode(turn.ids[: -1 if turn.ended_by == "stop_id" else None]), context.in_reasoning, tools)
         if stop := min((each for each in question.stop if each in split.said), key=split.said.find, default=None):
             split = replace(split, said=split.said.partition(stop)[0])
-        message = chat.message(split, [] if is_cut else callable_tools, number)
+        message = chat.message(split, [] if is_cut else callable_tools, label)
         segment = replace(sampled_turn(leaf, turn, decode(turn.ids)), seconds=time.monotonic() - started)
         self._transcript.record(context, segment, [*messages, message], tools)
         answer = Answer(message, split.said, len(ids), len(turn.ids), stopped_at=stop)

@@ -39,7 +39,7 @@ def _text(content: Any) -> Any:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in ("text", "input_text", "output_text", "reasoning_text") or not isinstance(part.get("text"), str):
             raise ValueError(f"only text is supported, not {shorten(repr(kind or part), 60)}")
-    return "".join(part["text"] for part in content)
+    return "\n".join(part["text"] for part in content)
 
 
 def _arguments(text: str) -> str:
@@ -125,8 +125,8 @@ class Body(pydantic.BaseModel):
     def _question(
         self, messages: list[Message], functions: Sequence[Function], calls: Calls, stop: Sequence[str] = ()
     ) -> Question:
-        if not messages or messages[-1]["role"] == "assistant":
-            raise Refusal(400, "The conversation must end with a user's message or a tool's result.", "messages")
+        if not messages:
+            raise Refusal(400, "The conversation has no message.", "messages")
         if len({each.name for each in functions}) < len(functions):
             raise Refusal(400, "Two tools have the same name.", "tools")
         return Question(

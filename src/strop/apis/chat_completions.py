@@ -85,7 +85,9 @@ class ChatCompletions(Body):
         message = answer.message
         if (thought := message.get("reasoning_content")) and "reasoning_content" not in self._sent:
             yield self.partial("reasoning_content", thought)
-        yield self.partial("content", message["content"].removeprefix(self._sent.get("content", "")))
+        content, sent = message["content"], self._sent.get("content", "")
+        # Reasoning in the middle of a reply takes away the space at its start.
+        yield self.partial("content", content.lstrip().removeprefix(sent.lstrip()) if sent else content)
         for index, call in enumerate(message.get("tool_calls", ())):
             yield None, self._chunk({"tool_calls": [{"index": index, **call}]})
         yield None, self._chunk({}, _finish_reason(answer)) | answer.extra

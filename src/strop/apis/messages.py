@@ -59,7 +59,7 @@ class _Message(Part):
             raise Refusal(400, f"A message of the {self.role} has a block that belongs to another role.", "messages")
         if self.role == "assistant":
             return [body.assistant("".join(texts), "\n".join(thoughts), calls)]
-        return results + ([body.spoken(self.role, "".join(texts))] if texts or not results else [])
+        return results + ([body.spoken(self.role, "\n".join(texts))] if texts or not results else [])
 
 
 class _Tool(Function):
@@ -80,6 +80,8 @@ class Messages(Body):
         system, choice = [body.spoken("system", self.system)] if self.system else [], self.tool_choice
         calls = body.calls_allowed(choice.get("type", "auto"), not choice.get("disable_parallel_tool_use"))
         messages = [message for each in self.messages for message in each.plain()]
+        if messages and messages[-1]["role"] == "assistant":
+            raise Refusal(400, "A reply cannot be prefilled: the conversation must end with a user's message.")
         return self._question([*system, *messages], self.tools, calls, self.stop_sequences)
 
     def reply(self, answer: Answer) -> Json:

@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 import pydantic_core
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from strop.apis.body import Body, Event, Memory
@@ -117,7 +117,10 @@ class Exchange:
             gone.cancel()
 
     async def send(self, value: Json, status: int = 200) -> None:
-        await JSONResponse(value, status)(self.request.scope, self.request.receive, self._send)
+        data = pydantic_core.to_json(value, inf_nan_mode="null")
+        await Response(data, status, media_type="application/json")(
+            self.request.scope, self.request.receive, self._send
+        )
 
     async def _stream(self, events: Iterable[Event], is_last: bool) -> None:
         if not self._is_streaming:

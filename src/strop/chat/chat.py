@@ -95,7 +95,7 @@ class Chat:
         if self._reasoning == "strip" and "reasoning_content" in turn:
             return None
         end = self.template.end_of_turn
-        if (inline := self._inline) and new[0]["role"] == "tool":
+        if (inline := self._inline) and new and new[0]["role"] == "tool":
             if turn_ended or any(message["role"] != "tool" for message in new):
                 return None
             text = "".join(inline.result(self._for_template(message)) for message in checked(new))
@@ -142,7 +142,7 @@ class Chat:
         opener = '{"name"' if tools and self.format == "llama3" else "<tool_call>"
         return reasoning.split(text, in_reasoning, tags or [opener])
 
-    def message(self, split: reasoning.Split, tools: Sequence[Schema], turn: int) -> Message:
+    def message(self, split: reasoning.Split, tools: Sequence[Schema], turn: str | int) -> Message:
         """The assistant's message. With no `tools`, as for a turn that was cut short, it has no calls."""
         content, calls = split.said, list[ParsedCall]()
         if tools and self.format:

@@ -109,10 +109,11 @@ def tags(text: str, tools: Mapping[str, Schema]) -> Parsed:
 def from_api(name: str, arguments: str | dict[str, Any]) -> ParsedCall:
     """A call that an API has parsed, though not its arguments."""
     text = arguments if isinstance(arguments, str) else json.dumps(arguments)
+    written = f'<tool_call>\n{{"name": {json.dumps(name)}, "arguments": {text}}}\n</tool_call>'
     try:
-        return _from_object(f"{name}({text})", {"name": name, "arguments": _json(text.strip() or "{}")}, "arguments")
+        return _from_object(written, {"name": name, "arguments": _json(text.strip() or "{}")}, "arguments")
     except ValueError as error:
-        return ParsedCall(f"{name}({text})", name, error=f"the arguments are not valid JSON: {error}")
+        return ParsedCall(written, name, error=f"the arguments are not valid JSON: {error}")
 
 
 PARSERS: dict[str, Parser] = {"hermes": hermes, "qwen3_coder": qwen3_coder, "llama3": llama3, "tags": tags}

@@ -100,15 +100,18 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Evaluate a recipe's model, a run's checkpoint or an API. The same command resumes."""
+    from strop.runs.folder import RunFolder
     from strop.training import stopping
     from strop.training.display import describe_comparison, describe_evaluation, printable
 
     if against_step is not None and not against:
         raise InputError("--against-step needs --against.")
-    sides = [(*_source(recipe, overrides or ()), step)]
+    is_stored = RunFolder(Path(recipe)).is_evaluation
+    sides = [(*_source(recipe, () if is_stored else overrides or ()), step)]
     if against:
-        shared = [each for each in overrides or () if not each.startswith("eval.endpoint")]
-        sides.append((*_source(against, shared), against_step))
+        shared = [each for each in overrides or () if not each.startswith(("eval.endpoint", "model=", "model."))]
+        is_stored = RunFolder(Path(against)).is_evaluation
+        sides.append((*_source(against, [] if is_stored else shared), against_step))
     if overrides and all(run and run.is_evaluation for _, run, _ in sides):
         raise InputError("A stored evaluation is not played again, so it takes no overrides.")
     from strop.training.evaluation import evaluate_all
@@ -125,11 +128,11 @@ def evaluate(
     )
 
 
-def _source(name: str, overrides: Sequence[str]) -> tuple["Recipe", "RunFolder | None"]:
+def _source(name: str, overrides: Sequence[str], to_serve: bool = False) -> tuple["Recipe", "RunFolder | None"]:
     from strop.runs.folder import RunFolder
-    from strop.training.recipe import Recipe
+    from strop.training.recipe import Recipe, ServedRecipe
 
-    run, loaded = RunFolder(Path(name)), Recipe.load(name, *overrides)
+    run, loaded = RunFolder(Path(name)), (ServedRecipe if to_serve else Recipe).load(name, *overrides)
     if run.exists and any(each.partition("=")[0] in ("model", "model.path") for each in overrides):
         raise InputError("A run folder has its own weights. For another model, give the run's recipe.yaml.")
     return loaded, run if run.exists else None
@@ -166,7 +169,7 @@ def serve(
     recipe: RecipeOrRun, overrides: Overrides = None, step: Step = None, port: Port = 8000, host: Host = _LOOPBACK
 ) -> None:
     """Serve the agent, with its tools, behind an OpenAI-compatible API."""
-    loaded, run = _source(recipe, overrides or ())
+    loaded, run = _source(recipe, overrides or (), to_serve=True)
     from strop.serving.commands import serve_agent
 
     serve_agent(loaded, run, step, host, port)

@@ -48,6 +48,8 @@ class Call:
     status: CallStatus
     seconds: float = field(default=0.0, compare=False)
     truncated: bool = False
+    id: str = field(default="", compare=False)
+    """As its message has it."""
 
 
 @dataclass

@@ -17,7 +17,13 @@ from strop.runs.folder import FORMAT_VERSION, RunFolder, by_step, step_name
 Split = Literal["train", "eval"]
 
 _FOLDERS = {"train": "episodes", "eval": "eval"}
-_CALL = {"tool": pa.string(), "status": pa.string(), "seconds": pa.float64(), "truncated": pa.bool_()}
+_CALL = {
+    "tool": pa.string(),
+    "status": pa.string(),
+    "seconds": pa.float64(),
+    "truncated": pa.bool_(),
+    "id": pa.string(),
+}
 _SEGMENT = {
     "parent": pa.int32(),
     "author": pa.string(),

@@ -60,7 +60,7 @@ class Refused(Outage):
 
     def __init__(self, url: str, status: int, text: str) -> None:
         super().__init__(f"{url} answered {status}: {shorten(text)}")
-        self.status = status
+        self.status, self.text = status, text
 
 
 class Http:

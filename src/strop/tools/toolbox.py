@@ -28,6 +28,7 @@ class Request:
     name: str
     arguments: dict[str, Any]
     error: str | None = None
+    id: str = ""
 
 
 class Toolbox:
@@ -108,7 +109,7 @@ class Tools:
         """Runs one turn's calls in parallel and records them. The policy's mistakes come back as results."""
         episode, results = self._episode, await together(map(self._run, requests))
         calls = [
-            Call(shorten(request.name, 64), result.status, result.seconds, result.truncated)
+            Call(shorten(request.name, 64), result.status, result.seconds, result.truncated, request.id)
             for request, result in zip(requests, results, strict=True)
         ]
         episode.calls += calls

@@ -1,10 +1,12 @@
 """Evaluation apart from training: of a model, a checkpoint or an API, alone or against another."""
 
 import contextlib
+import gc
 import hashlib
 import json
 import logging
 import os
+import sys
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from itertools import groupby
@@ -27,7 +29,7 @@ from strop.training.rollout import Rollout
 from strop.training.session import placing, run_with, session, trained_setup
 from strop.training.splits import for_evaluation, load_split
 from strop.training.summary import Groups, compare, flat
-from strop.workers.code import files_named
+from strop.workers.code import files_named, strings_in
 
 log = logging.getLogger(__name__)
 
@@ -59,10 +61,8 @@ class Evaluation:
             log.info("That is the recipe's model. For the trained one, evaluate the run folder %s", recipe.output)
 
     def make_resumable(self) -> None:
-        recipe, agent = recipe_files.as_plain(self._setup.recipe), self._setup.recipe.agent
-        files = files_named(recipe) | {Path(agent.folder or "", word) for word in (agent.command or "").split()}
-        edited = {str(file): file.stat().st_mtime_ns for file in files if os.path.isfile(file)}
-        parts = [recipe, edited, fingerprint(self._path), self._held_out.fingerprint, self.rewards]
+        recipe = recipe_files.as_plain(self._setup.recipe)
+        parts = [recipe, _edits(recipe), fingerprint(self._path), self._held_out.fingerprint, self.rewards]
         self.journal = Journal(hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20])
 
     def play(self, display: Display) -> tuple[Groups, Metrics]:
@@ -84,6 +84,7 @@ class Evaluation:
             folder.add_metrics(step, {f"eval/{name}": value for name, value in metrics.items()})
 
     def _sample(self, display: Display) -> tuple[Groups, Metrics]:
+        gc.collect()  # the model of another side is held in cycles
         with placing(self._setup.recipe) as make_parts, contextlib.closing(make_parts(self._setup)) as parts:
             sampler, loaded = parts.for_evaluation(self._checkpoint)
 
@@ -128,6 +129,9 @@ def evaluate_all(sides: Sequence[Side], output: Path | None) -> Metrics:
         for other in others:
             _check_alike("tasks", first.rows, other.rows, "`data.eval` and `eval.max_tasks`")
             _check_alike("rewards", first.rewards, other.rewards, "`reward`")
+        settings = {recipe.eval.model_dump_json(include={"temperature", "top_p", "top_k"}) for recipe, _, _ in sides}
+        if len(settings) > 1:
+            log.warning("The two sides sample differently: %s", " and ".join(sorted(settings)))
         played = [each for each in both if isinstance(each, Evaluation)]
         for each in played:
             each.make_resumable()
@@ -139,6 +143,20 @@ def evaluate_all(sides: Sequence[Side], output: Path | None) -> Metrics:
         for journal in filter(None, (each.journal for each in played)):
             journal.discard()
     return metrics
+
+
+def _edits(recipe: dict[str, Any]) -> dict[str, int]:
+    """When each file that the recipe names was changed, and the Python files beside its code, which that may import."""
+    texts, agent = [text for _, text in strings_in(recipe)], recipe["agent"]
+    modules = (sys.modules.get(text.rpartition(":")[0]) for text in texts)
+    code = files_named(recipe) | {Path(file) for each in modules if (file := getattr(each, "__file__", None))}
+    code |= {Path(agent["folder"], word) for word in (agent["command"] or "").split()}
+    files: list[str | Path] = [
+        *texts,
+        *code,
+        *(each for file in code if os.path.isfile(file) for each in file.parent.glob("*.py")),
+    ]
+    return {str(file): os.stat(file).st_mtime_ns for file in files if os.path.isfile(file)}
 
 
 def _check_alike(what: str, ours: Any, theirs: Any, keys: str) -> None:

@@ -201,3 +201,11 @@ class Recipe(Settings):
             idle += ["agent"] * bool(self.agent.changed()) + ["user"] * bool(self.user)
         for key in sorted(idle):
             yield f"{key} has no effect on this supervised run"
+
+
+class ServedRecipe(Recipe):
+    """Serving plays episodes with the settings of `rollout` and `eval`, even if training had no use for them."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        return self

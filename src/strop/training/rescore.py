@@ -45,6 +45,8 @@ def rescore(run: Path, overrides: Sequence[str], of_evaluations: bool, step: int
     if not paths:
         raise InputError(f"{run} has no stored episodes{'' if step is None else f' of step {step}'}.")
     with Display().open() as display:
+        if not folder.info()["recipe"]["reward"]:
+            log.warning("%s had no reward, so each episode's earlier one counts as 0.", run)
         grader = Grader(
             recipe.reward, Context(Services(recipe.sandbox), recipe.data.prompt_field, recipe.data.answer_field)
         )
@@ -77,7 +79,8 @@ async def _graded(grader: Grader, stored: Sequence[Episode]) -> list[Episode]:
     """Copies, with what tools gave and nothing of the earlier rewards."""
     copies, groups = [], defaultdict(list)
     for old in stored:
-        parts = {name: value for name, value in old.reward_parts.items() if name.startswith("tool/")}
+        of_tools = {f"tool/{call.tool}" for call in old.calls}
+        parts = {name: value for name, value in old.reward_parts.items() if name in of_tools}
         copies.append(new := replace(old, reward_parts=parts, turn_rewards=[], notes=dict(old.notes), advantages=[]))
         groups[old.group].append(new)
     for episode in scored(copies):

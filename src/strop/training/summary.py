@@ -99,12 +99,15 @@ def compare(ours: Groups, theirs: Groups) -> Metrics:
     if not moves:
         raise RunError("No task has a reward on both sides.")
     count, better, worse = len(moves), sum(move > 0 for move in moves), sum(move < 0 for move in moves)
-    middle = mean = statistics.fmean(moves)
-    spread = _Z * statistics.stdev(moves) / math.sqrt(count) if count > 1 else None
+    mean = statistics.fmean(moves)
+    low = high = None
     if set(moves) <= {-1.0, 0.0, 1.0}:  # Bonett and Price's, which is not a point when no task differs
         up, down = (better + 1) / (count + 2), (worse + 1) / (count + 2)
-        middle, spread = up - down, _Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
-    low, high = (None, None) if spread is None else (middle - spread, middle + spread)
+        spread = _Z * math.sqrt((up + down - (up - down) ** 2) / (count + 2))
+        low, high = max(up - down - spread, -1.0), min(up - down + spread, 1.0)
+    elif len(set(moves)) > 1:
+        spread = _Z * statistics.stdev(moves) / math.sqrt(count)
+        low, high = mean - spread, mean + spread
     values = {"mean": mean, "low": low, "high": high, "tasks": count, "better": better, "worse": worse}
     return {f"difference/{name}": value for name, value in values.items()}
 

@@ -32,6 +32,8 @@ class _Branch:
     seen: list[Any]
     """The essence of each message, as the client knows it."""
     messages: list[Message]
+    is_faulty: bool
+    """Its last turn is one that a provider's model would not have given."""
 
 
 class Guest:
@@ -44,13 +46,18 @@ class Guest:
         self.failure: Exception | None = None
         """Ours. The agent sees only a status, and may take no notice."""
         self.refusal = ""
-        self.was_let_down = False
-        """Whether the policy's last turn was one that a provider's model would not have given."""
         self.grace_s = 0.0
         """How long the agent has to end, once it has been told that the episode is over."""
         self._branches: list[_Branch] = []
         self._turns: set[asyncio.Task[Answer]] = set()
         self._is_closed = False
+
+    @property
+    def was_let_down(self) -> bool:
+        """Whether the context is full, or a branch has ended in a faulty turn."""
+        extended = {id(message) for branch in self._branches for message in branch.messages[:-1]}
+        is_full = self.episode.stop_reason == "max_context"
+        return is_full or any(each.is_faulty and id(each.messages[-1]) not in extended for each in self._branches)
 
     async def answer(self, question: Question, show: Show | None) -> Answer:
         self._check(question)
@@ -85,11 +92,11 @@ class Guest:
             answer = await self.policy.answer(question)
         except EpisodeOver:
             self.policy.note_results(question.messages, asked_at)
-            self.episode.messages = question.messages
+            if question.messages[: len(self.episode.messages)] == self.episode.messages:
+                self.episode.messages = question.messages
             self.policy.clock.end_in(self.grace_s)
             raise _over() from None
         except ContextFull:
-            self.was_let_down = True
             self.policy.note_results(question.messages, asked_at)
             raise
         except InputError as error:
@@ -99,8 +106,10 @@ class Guest:
             self.policy.clock.end_in(0)
             raise Refusal(503 if isinstance(error, Outage) else 500, shorten(str(error))) from None
         self.policy.note_results(question.messages, asked_at)
+        calls_before = len(self.episode.calls)
         shown = self._shown(question, answer)
-        self._branches.append(_Branch([*seen, _essence(shown)], [*question.messages, answer.message]))
+        is_faulty = bool(answer.cut_by) or len(self.episode.calls) > calls_before
+        self._branches.append(_Branch([*seen, _essence(shown)], [*question.messages, answer.message], is_faulty))
         return replace(answer, message=shown)
 
     def _check(self, question: Question) -> None:
@@ -116,26 +125,29 @@ class Guest:
 
     def _recognise(self, messages: list[Message], seen: list[Any]) -> list[Message]:
         """Many clients have nowhere to keep reasoning, so only a change to it counts as an edit."""
-        for branch in sorted(self._branches, key=lambda branch: len(branch.seen))[::-1]:
-            if branch.seen == seen[: len(branch.seen)] and all(
-                theirs.get("reasoning_content", "").strip() in ("", ours.get("reasoning_content"))
+        fitting = [
+            branch.messages
+            for branch in reversed(self._branches)
+            if branch.seen == seen[: len(branch.seen)]
+            and all(
+                _thought(theirs) in ("", _thought(ours))
                 for theirs, ours in zip(messages, branch.messages, strict=False)
-            ):
-                return branch.messages
-        return []
+            )
+        ]
+        # Turns that look alike to the client may differ in their reasoning. The ids of their calls tell them apart.
+        return max(fitting, key=lambda own: (len(own), _ids(own) == _ids(messages[: len(own)])), default=[])
 
     def _shown(self, question: Question, answer: Answer) -> Message:
         """No API can carry a call that is not well formed, so a turn with one is shown as the text that it is."""
         schemas = {tool["function"]["name"]: tool["function"]["parameters"] for tool in question.tools}
         calls = [(call, call["function"]["name"]) for call in answer.message.get("tool_calls", ())]
         broken = [
-            name
+            (call, name)
             for call, name in calls
             if "error" in call or (name in question.strict and not _fits(call, schemas[name]))
         ]
-        wrong = broken or [name for _, name in calls if name not in schemas]
-        self.was_let_down = bool(answer.cut_by or wrong)
-        self.episode.calls += [Call(shorten(name, 64), "malformed") for name in wrong]
+        wrong = broken or [(call, name) for call, name in calls if name not in schemas]
+        self.episode.calls += [Call(shorten(name, 64), "malformed", id=call["id"]) for call, name in wrong]
         if broken:
             return {key: each for key, each in answer.message.items() if key != "tool_calls"} | {"content": answer.said}
         for call in (call for call, name in calls if name in schemas):
@@ -155,8 +167,20 @@ def _essence(message: Message) -> Any:
     return "assistant", message["content"].strip(), [(call["name"], json.loads(call["arguments"])) for call in calls]
 
 
+def _thought(message: Message) -> str:
+    return str(message.get("reasoning_content", "")).strip()
+
+
+def _ids(messages: list[Message]) -> list[str]:
+    return [call["id"] for message in messages for call in message.get("tool_calls", ())]
+
+
 def _fits(call: Json, schema: Json) -> bool:
     with contextlib.suppress(Exception):  # a schema that is not valid promises nothing
-        validator = jsonschema.Draft202012Validator(schema, registry=Registry())  # an empty one fetches no $ref
+        # A strict schema has to require every argument, even one that has a default.
+        needed = [name for name in schema.get("required", ()) if "default" not in schema["properties"][name]]
+        validator = jsonschema.Draft202012Validator(
+            schema | {"required": needed}, registry=Registry()
+        )  # an empty one fetches no $ref
         return bool(validator.is_valid(json.loads(call["function"]["arguments"])))
     return True

@@ -112,6 +112,6 @@ class OutsideGateway(Gateway):
         if finish.reward is not None and not self._takes_reward:
             raise Refusal(400, "The recipe has no `reward: reported`, so this reward would not count.", "reward")
         try:
-            one_verdict(finish.reward or 0)
+            one_verdict(0 if finish.reward is None else finish.reward)
         except ValueError as error:
             raise Refusal(400, f"`reward`: {error}", "reward") from None

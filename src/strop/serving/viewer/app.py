@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,8 +18,9 @@ from strop.errors import InputError, RunError
 from strop.runs import episodes
 from strop.runs.episodes import Split
 from strop.runs.folder import RunFolder
-from strop.serving.viewer.index import Index, task_key
+from strop.serving.viewer.index import Index
 from strop.serving.viewer.query import select
+from strop.serving.viewer.shown import shown_episode
 
 _REFRESH_S = 1.0
 _HEADERS = {
@@ -31,8 +33,12 @@ _HEADERS = {
 
 class _Run:
     def __init__(self, path: Path, name: str) -> None:
-        self.folder, self.index, self.name = RunFolder(path), Index(path), name
-        self._recipe = self.folder.info()["recipe"]
+        self.folder, self.name = RunFolder(path), name
+        self._recipe = recipe = self.folder.info()["recipe"]
+        self._ungraded = (
+            {"train", "eval"} if not recipe["reward"] else {"train"} if recipe["algorithm"]["use"] == "sft" else ()
+        )
+        self.index = Index(path, self._ungraded)
         self._tokenizer: Any = None
 
     def summary(self) -> dict[str, Any]:
@@ -49,7 +55,8 @@ class _Run:
 
     def episodes(self, split: Split, step: int, rows: Sequence[int]) -> list[Episode]:
         try:
-            return list(episodes.read(episodes.files_of(self.folder.path, split)[step], rows))
+            stored = episodes.read(episodes.files_of(self.folder.path, split)[step], rows)
+            return [replace(each, reward=None) if split in self._ungraded else each for each in stored]
         except LookupError:
             raise HTTPException(404, "There is no such episode. A resumed run may have set it aside.") from None
 
@@ -123,7 +130,7 @@ class Viewer:
     def _episode(self, run: int, split: Split, step: int, row: Annotated[int, Query(ge=0, lt=2**31)]) -> Response:
         own = self._run(run)
         [episode] = own.episodes(split, step, [row])
-        shown = _shown(episode)
+        shown = shown_episode(episode)
         for segment in shown["segments"]:
             segment["pieces"] = own.pieces(segment["ids"])
         return _json(shown)
@@ -135,12 +142,7 @@ class Viewer:
         if not rows:
             raise HTTPException(404, "There is no such group, or its step has not been read yet.")
         stored = own.episodes(split, step, [row["row"] for row in rows])
-        return _json([_shown(episode) | {"row": row["row"]} for row, episode in zip(rows, stored, strict=True)])
-
-
-def _shown(episode: Episode) -> dict[str, Any]:
-    segments = [dict(vars(segment)) for segment in episode.segments]
-    return vars(episode) | {"segments": segments, "task_key": task_key(episode.task)}
+        return _json([shown_episode(episode) | {"row": row["row"]} for row, episode in zip(rows, stored, strict=True)])
 
 
 async def _with_headers(request: Request, call_next: Any) -> Any:

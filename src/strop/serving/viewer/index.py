@@ -4,7 +4,7 @@ import hashlib
 import json
 import threading
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
@@ -58,8 +58,9 @@ class Snapshot:
 
 
 class Index:
-    def __init__(self, run: Path) -> None:
-        self._run, self._lock = run, threading.Lock()
+    def __init__(self, run: Path, ungraded: Collection[str] = ()) -> None:
+        """Episodes of the `ungraded` splits are stored with a reward of 0, which is no verdict."""
+        self._run, self._ungraded, self._lock = run, ungraded, threading.Lock()
         self._files: dict[Path, _File] = {}
         self._stamps: dict[Path, tuple[int, int]] = {}
         self._snapshot: Snapshot | None = None
@@ -78,7 +79,8 @@ class Index:
         for path in sorted(new, key=paths.__getitem__, reverse=True):
             self._stamps[path] = new[path]
             try:
-                self._put(path, _indexed(episodes.table_of(path), paths[path][1]))
+                table, split = episodes.table_of(path), paths[path][1]
+                self._put(path, _indexed(table.drop_columns(["reward"] * (split in self._ungraded)), split))
             except (RunError, KeyError, ValueError, TypeError) as error:
                 self._put(path, None)
                 self.problems[path] = str(error) if isinstance(error, RunError) else f"{path} cannot be read: {error!r}"

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from strop.errors import InputError, did_you_mean
 from strop.serving.viewer.index import SCHEMA, Snapshot
 
-_TERM = re.compile(r'(-?)"([^"]*)"?|([A-Za-z_][\w./@]*)(>=|<=|!=|=|<|>)(\S+)|(\S+)')
+_TERM = re.compile(r'(-?)(?:"([^"]*)"?|([A-Za-z_][\w./@]*)\s*(>=|<=|!=|=|<|>)\s*([^\s<>]+)(?!\S)|(\S+))')
 _TESTS = {">=": "ge", "<=": "le", "!=": "ne", "=": "eq", "<": "lt", ">": "gt"}
 _NUMBERS = [field.name for field in SCHEMA if pa.types.is_integer(field.type) or pa.types.is_floating(field.type)]
 _WORDS = ["stop", "task", "split"]
@@ -22,7 +22,7 @@ def select(snapshot: Snapshot, query: str, sort: str) -> pa.Array:
     table, kept = snapshot.table, np.ones(len(snapshot.table), bool)
     for minus, phrase, name, sign, value, word in _TERM.findall(query):
         if name:
-            kept &= _holds(table, name, sign, value)
+            kept &= _holds(table, name, sign, value) != bool(minus)
         elif phrase or word:
             kept &= snapshot.has(phrase or word) != bool(minus)
     if (column := sort.removeprefix("-")) not in (*_NUMBERS, *_WORDS):

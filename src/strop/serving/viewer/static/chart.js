@@ -23,10 +23,10 @@ function smoothed(points, weight) {
   return points.map(([step, value]) => [step, (sum = weight * sum + value) / (total = weight * total + 1)]);
 }
 
-export function chart(title, series, { format = number, smoothing = 0, stacked, onStep, width = 380, from } = {}) {
+export function chart(title, series, { format = number, smoothing = 0, stacked, onStep, width = 330, from } = {}) {
   series = series.filter((each) => each.points.length);
   if (!series.length) return null;
-  const height = 170;
+  const height = 160;
   const all = series.flatMap((each) => each.points);
   const [first, last] = range(all.map(([step]) => step));
   const levels = ticks(...(stacked ? [0, 1] : range([...all.flatMap(([, ...values]) => values), ...(from == null ? [] : [from])])));

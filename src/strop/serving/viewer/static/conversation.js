@@ -39,40 +39,39 @@ function content(value) {
   });
 }
 
-function call({ function: { name, arguments: text }, error, text: written }) {
-  if (error) return el("div", "call broken", el("div", "text", written), el("div", "down", error));
-  return el("div", "call", el("b", {}, name), el("dl", {}, Object.entries(JSON.parse(text)).map(([key, value]) =>
-    [el("dt", {}, key), el("dd", "text", typeof value === "string" ? value : JSON.stringify(value))])));
+const statusOf = (outcome) => outcome && outcome.status !== "ok" && el("span", "badge bad", outcome.status);
+
+function call({ function: { name }, shown_arguments: values, error, text }, outcome) {
+  if (error) return el("div", "call broken", el("div", "text", text), el("div", "down", error));
+  return el("div", "call", el("b", {}, name), outcome && " ", statusOf(outcome),
+    el("dl", {}, values.map(([key, value]) => [el("dt", {}, key), el("dd", "text", value)])));
 }
 
-function message(own, turn, outcome) {
-  const isFailed = outcome && outcome.status !== "ok";
+function message(own, turn, { calls, messages }) {
+  const outcomeOf = (id) => (id ? calls.find((each) => each.id === id) : undefined);
+  const outcome = outcomeOf(own.tool_call_id);
   const details = [
     costOf(turn),
-    isFailed && el("span", "badge bad", outcome.status),
+    statusOf(outcome),
     outcome?.truncated && el("span", "badge middling", "cut"),
     outcome?.seconds > 0 && el("span", {}, duration(outcome.seconds)),
   ];
-  return bubble(`${turn ? "policy" : own.role} ${isFailed ? "failed" : ""}`, own.role === "tool" ? `${own.name || "tool"} result` : own.role, details,
+  const isAnswered = ({ id }) => messages.some((each) => each.tool_call_id === id);
+  return bubble(`${turn ? "policy" : own.role} ${statusOf(outcome) ? "failed" : ""}`, own.role === "tool" ? `${own.name || "tool"} result` : own.role, details,
     own.reasoning_content && el("details", "reasoning", el("summary", {}, "Reasoning"), content(own.reasoning_content)),
-    content(own.content), (own.tool_calls ?? []).map(call));
+    content(own.content), (own.tool_calls ?? []).map((each) => call(each, !isAnswered(each) && outcomeOf(each.id))));
 }
 
-// Turns and calls are matched with messages from the end, since a prompt may have examples of both.
 export function splitAtPrompt(episode) {
   const { messages, segments } = episode;
   const path = pathTo(episode, leavesOf(episode).at(-1));
-  const turns = path.filter((index) => isTurn(segments[index]));
-  const calls = [...episode.calls];
-  let start = messages.length;
-  const shown = messages.map((own, place) => [own, place]).reverse().map(([own, place]) => {
-    const turn = own.role === "assistant" ? turns.pop() : undefined;
-    if (turn !== undefined) start = place;
-    const last = own.role === "tool" && turns.length ? calls.findLastIndex(({ tool }) => tool === own.name) : -1;
-    const [outcome] = last < 0 ? [] : calls.splice(last);
-    const since = turn === undefined ? [] : path.filter((index) => index <= turn && index > (turns.at(-1) ?? -1));
-    return [since.map((index) => forkBefore(episode, index)).find(Boolean), message(own, segments[turn], outcome)];
-  }).reverse();
+  const first = messages.findIndex(({ turn }) => turn != null);
+  const start = first < 0 ? messages.length : first;
+  const shown = messages.map((own) => {
+    const before = path.slice(0, path.indexOf(own.turn) + 1);
+    const since = before.slice(before.slice(0, -1).findLastIndex((index) => isTurn(segments[index])) + 1);
+    return [since.map((index) => forkBefore(episode, index)).find(Boolean), message(own, segments[own.turn], episode)];
+  });
   const earlier = shown.slice(0, Math.max(start - 1, 0));
   const folded = earlier.length > 0 &&
     el("details", "earlier", el("summary", {}, `${earlier.length} earlier message${earlier.length > 1 ? "s" : ""} of the prompt`), earlier);

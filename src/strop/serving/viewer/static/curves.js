@@ -41,7 +41,7 @@ export async function curves(runs, parameters) {
     "Your choice": [parameters.metric && plot(parameters.metric, parameters.metric)],
     Reward: [
       plot("Mean reward", "reward/mean"),
-      plot("Held-out reward, with its 95% interval", (line) => ["mean", "low", "high"].map((name) => line[`eval/reward/${name}`]), { split: "eval" }),
+      plot("Held-out reward", (line) => ["mean", "low", "high"].map((name) => line[`eval/reward/${name}`]), { split: "eval" }),
       plot("Tied groups", (line) => line["groups/tied"] / line.groups, SHARE),
       each("reward_parts/", "Part: "),
       each("eval/pass@", "Held-out pass@", SHARE).slice(1),

@@ -7,8 +7,6 @@ import { COLOURINGS, tokens } from "./tokens.js";
 const facts = (title, entries) => entries.length > 0 && el("section", "card facts", el("h3", {}, title),
   el("dl", {}, entries.map(([name, value]) => [el("dt", {}, name), el("dd", value.length > 40 ? "wide" : "", value)])));
 
-const asText = (value) => (typeof value === "string" ? value : JSON.stringify(value, null, 1));
-
 export async function episode(runs, parameters) {
   const { run, split, step, row, view = "conversation", colour = "author" } = parameters;
   const own = await get(`${run}/episode`, { split, step, row });
@@ -50,7 +48,7 @@ export async function episode(runs, parameters) {
           ["in calls", duration(own.calls.reduce((sum, call) => sum + call.seconds, 0))],
         ]),
         facts("Notes", Object.entries(own.notes)),
-        facts("Task", Object.entries(own.task).map(([name, value]) => [name, asText(value)])))));
+        facts("Task", own.task))));
 }
 
 export async function group(runs, { run, split, step, group: id }) {

@@ -9,7 +9,7 @@ const COLUMNS = {
   step: "Step", reward: "Reward", advantage: "Adv.", prompt: "Task", reply: "Reply",
   stop: "Stop", calls: "Calls", turns: "Turns", tokens: "Tokens", seconds: "Time",
 };
-const HELP = "Words and \"phrases\" are looked for in all of an episode, and -\"phrase\" leaves those out.\n" +
+const HELP = "Words and \"phrases\" are looked for in all of an episode, and - turns a term round.\n" +
   "Numbers: step, group, reward, advantage, turns, tokens, forks, calls, ok_calls, failed_calls, seconds, part.NAME\n" +
   "Names: stop, tool, task";
 

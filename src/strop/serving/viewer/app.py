@@ -23,6 +23,8 @@ from strop.serving.viewer.query import select
 from strop.serving.viewer.shown import shown_episode
 
 _REFRESH_S = 1.0
+_GIVE_WAY_S = 0.1
+"""Reading files holds the interpreter's lock, for which a request would wait many times over."""
 _HEADERS = {
     # Even if a model's text were ever taken for markup, it could run nothing and fetch nothing.
     "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; base-uri 'none'; frame-ancestors 'none'",
@@ -78,7 +80,7 @@ class Viewer:
     def __init__(self, paths: Sequence[Path]) -> None:
         names = [path.resolve().name for path in paths]
         self.names = [name if names.count(name) == 1 else str(path) for name, path in zip(names, paths, strict=True)]
-        self._runs, self._closed = list(map(_Run, paths, self.names)), threading.Event()
+        self._runs, self._closed, self._requests = list(map(_Run, paths, self.names)), threading.Event(), 0
         self.app = app = FastAPI(openapi_url=None)
         app.get("/api/runs")(lambda: _json([run.summary() for run in self._runs]))
         app.get("/api/{run}/metrics")(self._metrics)
@@ -86,9 +88,11 @@ class Viewer:
         app.get("/api/{run}/episode")(self._episode)
         app.get("/api/{run}/group")(self._group)
         app.mount("/", StaticFiles(directory=Path(__file__).parent / "static", html=True))
-        app.middleware("http")(_with_headers)
+        app.middleware("http")(self._around)
         for error in (InputError, RunError):
             app.exception_handler(error)(lambda request, error: JSONResponse({"detail": str(error)}, 400))
+        for run in self._runs:  # so that the first page has the latest step
+            next(run.index.refresh(), None)
         self._threads = [threading.Thread(target=self._follow, args=(run.index,), daemon=True) for run in self._runs]
         for thread in self._threads:
             thread.start()
@@ -98,10 +102,19 @@ class Viewer:
         for thread in self._threads:
             thread.join()
 
+    async def _around(self, request: Request, call_next: Any) -> Any:
+        self._requests += 1
+        try:
+            response = await call_next(request)
+        finally:
+            self._requests -= 1
+        response.headers.update(_HEADERS)
+        return response
+
     def _follow(self, index: Index) -> None:
         while not self._closed.is_set():
             for _ in index.refresh():
-                if self._closed.is_set():
+                if self._closed.wait(_GIVE_WAY_S if self._requests else 0):
                     return
             self._closed.wait(_REFRESH_S)
 
@@ -143,12 +156,6 @@ class Viewer:
             raise HTTPException(404, "There is no such group, or its step has not been read yet.")
         stored = own.episodes(split, step, [row["row"] for row in rows])
         return _json([shown_episode(episode) | {"row": row["row"]} for row, episode in zip(rows, stored, strict=True)])
-
-
-async def _with_headers(request: Request, call_next: Any) -> Any:
-    response = await call_next(request)
-    response.headers.update(_HEADERS)
-    return response
 
 
 def _json(value: Any) -> Response:

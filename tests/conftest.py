@@ -68,6 +68,19 @@ def command(monkeypatch, capsys, tmp_path):
 
 
 @pytest.fixture(scope="session")
+def family_folder(tmp_path_factory):
+    """Returns the folder of a tiny random model of a family in the support matrix."""
+    from support import families
+
+    @functools.cache
+    def folder(name):
+        families.save(name, path := str(tmp_path_factory.mktemp("family")))
+        return path
+
+    return folder
+
+
+@pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """Returns the folder of a tiny random model of an architecture."""
     from support import tiny  # only now, since it imports Triton

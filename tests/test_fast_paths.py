@@ -23,7 +23,7 @@ from strop.errors import RunError
 from strop.learning.learner import Batch, LearnerSettings
 from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam
-from strop.learning.packing import pack
+from strop.learning.packing import pack_cheaply
 from strop.models import layers
 from strop.models.attention import flex, paged
 from strop.models.attention.paged import Paged, make_plan
@@ -145,7 +145,7 @@ def test_bursts_sample_what_plain_passes_do_also_after_an_update(model_folder, c
 @settings(max_examples=25)
 @given(trees.batches, st.sampled_from([None, 3, 9]))
 def test_flex_tiles_and_mask_show_each_row_exactly_its_ancestors(batch, window):
-    [micro] = pack(batch, 10_000)
+    [micro] = pack_cheaply(batch, [10_000])
     length = (len(micro.ids) // 4 + 2) * 4
     expected = torch.eye(length, dtype=torch.bool)
     for path in (each.path[: len(each.path) - back] for each in micro.branches for back in range(each.rows)):

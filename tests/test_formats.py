@@ -22,6 +22,22 @@ PIECES += [
     "\n",
 ]
 PIECES += ["NaN", "1e999", '"\\ud800"', "<think>", "</think>", "<|python_tag|>"]
+PIECES += [
+    "[TOOL_CALLS]",
+    "say",
+    "[ARGS]",
+    "]",
+    "<arg_key>",
+    "</arg_key>",
+    "<arg_value>",
+    "</arg_value>",
+    "<|message|>",
+]
+PIECES += [
+    " to=functions.say",
+    "<|tool_call_begin|>say:0<|tool_call_argument_begin|>",
+    formats.FORMATS["deepseek"].opener,
+]
 noise = st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12).map("".join)
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | noise
 values = st.recursive(scalars, lambda inner: st.lists(inner) | st.dictionaries(st.text(), inner), max_leaves=6)
@@ -31,7 +47,7 @@ def calls(parser, text):
     return [(call.name, call.arguments) if not call.error else call.error for call in parser(text, TOOLS)[1]]
 
 
-@pytest.mark.parametrize("parser", formats.PARSERS.values())
+@pytest.mark.parametrize("parser", [formats.tags, *(each.parse for each in formats.FORMATS.values())])
 @settings(max_examples=300)
 @given(noise)
 def test_any_text_parses_to_plain_calls_or_short_errors(parser, text):

@@ -10,12 +10,11 @@ from support import tiny, trees
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from strop.errors import InputError
 from strop.learning import passes
 from strop.learning.learner import Batch, LearnerSettings
 from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam, Optimizer
-from strop.learning.packing import pack, pack_cheaply
+from strop.learning.packing import pack_cheaply
 
 cached_model = functools.cache(tiny.load)
 
@@ -41,7 +40,7 @@ def test_packing_gives_every_sampled_token_its_own_context_exactly_once(batch, b
     rows = trees.flat_rows(batch)
     expected = [(ids[:end], ids[end]) for ids, sampled in rows for end in range(len(ids) - sampled, len(ids))]
     found = {}
-    for micro in pack(batch, budget):
+    for micro in pack_cheaply(batch, [budget]):
         paths = [each.path[: len(each.path) - back] for each in micro.branches for back in reversed(range(each.rows))]
         contexts = [micro.ids[path].tolist() for path in paths]
         assert len(set(map(tuple, contexts))) == len(micro.ids), "a token is computed twice in one pass"
@@ -54,7 +53,7 @@ def test_packing_gives_every_sampled_token_its_own_context_exactly_once(batch, b
 
 def test_packing_cuts_between_groups_rather_than_through_one():
     batch = [trees.simple([task] * 20, [10 + sample] * 6) for task in range(3) for sample in range(4)]
-    assert [len(micro.ids) for micro in pack(batch, 70)] == [40, 40, 40]
+    assert [len(micro.ids) for micro in pack_cheaply(batch, [70])] == [40, 40, 40]
 
 
 def test_a_larger_budget_is_taken_only_for_a_prefix_that_would_be_computed_many_times():
@@ -147,12 +146,3 @@ def test_a_gradient_that_is_not_finite_reaches_neither_weights_nor_optimizer():
     parameter.sum().backward()
     assert optimizer.step(0.1) == pytest.approx(math.sqrt(2))
     assert parameter.tolist() == pytest.approx([0.9, 0.9])
-
-
-@pytest.mark.parametrize(
-    ("architecture", "cause"),
-    [("gemma2", "capped attention"), ("granite", "logits differ"), ("window_in_mask", "its windows")],
-)
-def test_a_model_that_would_be_computed_wrongly_is_refused(model_folder, architecture, cause):
-    with pytest.raises(InputError, match=cause):
-        tiny.load(model_folder(architecture))

@@ -11,7 +11,7 @@ from support import tiny, trees
 import strop
 from strop.learning.learner import Batch
 from strop.sampling.sampler import Params
-from strop.training import commands
+from strop.training.session import placing
 from strop.training.setup import Setup
 
 PROMPTS = [[5, 6, 7] * 30 + [10 + task] for task in range(2) for _ in range(3)]
@@ -123,7 +123,7 @@ def test_the_contract(sampler, lora, cluster, recipe, model_folder, request):
             await scores_without_temperature(sampler, learner)
             await keeps_a_running_turn_through_an_update(sampler, learner)
 
-    with commands._placing(loaded) as make_parts, contextlib.closing(make_parts(Setup(loaded))) as parts:
+    with placing(loaded) as make_parts, contextlib.closing(make_parts(Setup(loaded))) as parts:
         sampler, updater = parts.for_training(None)
         learner = updater._policy.learner
         asyncio.run(main())

@@ -21,11 +21,8 @@ ARCHITECTURES = {
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "qwen3_window": ("qwen3", _WINDOW),
-    "window_in_mask": ("phimoe", {"sliding_window": 100, "num_local_experts": 2}),
     "served": ("qwen3", {"head_dim": 64, "hidden_size": 64, "intermediate_size": 64, "tie_word_embeddings": True}),
     "odd_heads": ("llama", {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}),
-    "gemma2": ("gemma2", {}),
-    "granite": ("granite", {"logits_scaling": 4.0}),
 }
 
 

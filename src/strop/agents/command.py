@@ -11,6 +11,7 @@ from typing import Any
 
 from strop.agents.policy import AgentFailed, Policy
 from strop.episodes.episode import Episode
+from strop.episodes.messages import text_of
 from strop.errors import Outage
 from strop.services.server import TOKEN_VARIABLE
 
@@ -25,7 +26,7 @@ async def run_command(command: str, folder: str, answer_field: str, episode: Epi
         for end in lifeline:
             stack.callback(os.close, end)
         prompt, task_file, stdout, stderr = (Path(scratch, name) for name in ("prompt", "task.json", "out", "err"))
-        prompt.write_text(policy.prompt[-1]["content"], encoding="utf-8")
+        prompt.write_text(text_of(policy.prompt[-1]), encoding="utf-8")
         task = {"task": _without(episode.task, answer_field), "messages": policy.prompt}
         task_file.write_text(json.dumps(task), encoding="utf-8")
         with stdout.open("wb") as out, stderr.open("wb") as err:

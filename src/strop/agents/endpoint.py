@@ -16,7 +16,8 @@ import pydantic
 from strop.agents.rules import Rules
 from strop.agents.settings import EndpointSettings
 from strop.apis.exchange import Answer, ContextFull, Json, Question
-from strop.chat import formats, reasoning
+from strop.chat import reasoning
+from strop.chat.calls import from_api
 from strop.chat.chat import Chat, as_openai
 from strop.chat.reasoning import Split
 from strop.episodes.episode import Author, Episode, Message, Segment
@@ -123,7 +124,7 @@ class _EndpointWriter:
         thought = got.reasoning_content or got.reasoning or split.reasoning
         message = chat.message(Split(thought, said), [] if is_cut else inline_tools, label)
         if got.tool_calls and not is_cut:
-            parsed = [formats.from_api(each.function.name, each.function.arguments) for each in got.tool_calls]
+            parsed = [from_api(each.function.name, each.function.arguments) for each in got.tool_calls]
             ids = [each.id or f"call_{label}_{index}" for index, each in enumerate(got.tool_calls)]
             message["tool_calls"], said = list(map(as_openai, parsed, ids)), said + "".join(c.text for c in parsed)
         whole = reasoning.inline(thought, said) if thought else said

@@ -2,6 +2,7 @@
 
 from strop.agents.policy import Policy
 from strop.episodes.episode import Message
+from strop.episodes.messages import joined, parts_of, text_part
 
 _REQUEST = {
     "role": "user",
@@ -28,8 +29,9 @@ async def summary(policy: Policy, messages: list[Message], most_tokens: int) -> 
     if not notes["content"].strip():  # its reasoning used up the turn
         return await sliding_window(policy, messages, most_tokens)
     *start, task = policy.prompt
-    texts = [task["content"] + _NOTES + notes["content"], *(message["content"] for message in pending)]
-    return [*start, task | {"content": "\n\n".join(texts)}]
+    parts = [*parts_of(task["content"]), text_part(_NOTES + notes["content"])]
+    parts += [part for message in pending for part in (text_part("\n\n"), *parts_of(message["content"]))]
+    return [*start, task | {"content": joined(parts)}]
 
 
 def _latest(policy: Policy, messages: list[Message], most_tokens: int) -> list[Message]:

@@ -13,10 +13,10 @@ from strop.agents.rules import Clock, Rules
 from strop.agents.user import User
 from strop.agents.writer import Writer
 from strop.apis.exchange import Answer, ContextFull, Question
+from strop.chat.calls import Schema
 from strop.chat.chat import Chat
-from strop.chat.formats import Schema
 from strop.episodes.episode import Call, Episode, Message, StopReason
-from strop.episodes.messages import checked
+from strop.episodes.messages import checked, text_of, with_images
 from strop.tools.toolbox import Request, Tools
 
 _MAX_OVERFLOWS = 8
@@ -113,7 +113,7 @@ class Policy:
                 "role": "tool",
                 "tool_call_id": call.get("id", ""),
                 "name": call["function"]["name"],
-                "content": self._chat.shown(result.text, self.turns_left),
+                "content": with_images(self._chat.shown(result.text, self.turns_left), result.images),
             }
             for call, result in zip(calls, results, strict=True)
         ]
@@ -131,7 +131,7 @@ class Policy:
         for message in messages:
             if awaited := self._awaited.pop(id := message.get("tool_call_id", ""), None):
                 name, since = awaited
-                has_failed = message.get("is_error") or _AN_ERROR.match(message["content"])
+                has_failed = message.get("is_error") or _AN_ERROR.match(text_of(message))
                 self._episode.calls.append(Call(name, "error" if has_failed else "ok", asked_at - since, id=id))
 
     def note_last_calls(self) -> None:

@@ -5,11 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from strop.chat.calls import Schema, parameters_of
 from strop.chat.chat import Chat, Context
-from strop.chat.formats import Schema, parameters_of
 from strop.chat.reasoning import separated
 from strop.data.conversations import Conversation
+from strop.episodes import routes
 from strop.episodes.episode import Author, Episode, Message, Segment
+from strop.episodes.images import without_patches
 from strop.errors import InputError
 from strop.sampling.sampler import Generation
 
@@ -39,15 +41,24 @@ class Transcript:
         leaf, rest = self._episode.follow(context.ids)
         return leaf, replace(context, ids=rest)
 
-    def record(self, context: Context, turn: Segment, messages: list[Message], tools: Sequence[Schema]) -> None:
+    def record(
+        self,
+        context: Context,
+        turn: Segment,
+        messages: list[Message],
+        tools: Sequence[Schema],
+        experts: Sequence[routes.Choices] = (),
+    ) -> None:
         """`turn` has the leaf that came with `context` as its parent, and is the last of `messages`."""
         leaf, body = turn.parent, max(len(context.ids) - context.opening, 0)
         author: Author = "prompt" if leaf is None else "tool" if messages[-2]["role"] == "tool" else "user"
         parts: list[tuple[Author, list[int]]] = [(author, context.ids[:body]), ("template", context.ids[body:])]
         for writer, ids in parts:
             if ids:
-                leaf = self._episode.append(Segment(leaf, writer, tuple(ids), self._chat.codec.decode(ids)))
-        self._turns.append(_Turn(list(messages), tools, self._episode.append(replace(turn, parent=leaf))))
+                plain, images = without_patches(ids)
+                leaf = self._episode.append(Segment(leaf, writer, plain, self._chat.codec.decode(plain), images=images))
+        turn = replace(turn, parent=leaf, routes=routes.stored(experts, self._episode.path(leaf)))
+        self._turns.append(_Turn(list(messages), tools, self._episode.append(turn)))
 
 
 def sampled_turn(parent: int | None, turn: Generation, text: str) -> Segment:

@@ -9,6 +9,7 @@ from pydantic import NonNegativeFloat, PositiveFloat
 
 from strop.data.values import required
 from strop.episodes.episode import Episode, Message
+from strop.episodes.messages import text_of
 from strop.errors import Outage, RunError, shorten
 from strop.services.completions import ApiSettings, RemoteModel
 from strop.services.http import Http
@@ -54,7 +55,7 @@ class _Model:
         for message in messages:
             role = {"user": "assistant", "assistant": "user"}.get(message["role"])
             if role and "tool_calls" not in message:
-                seen.append({"role": role, "content": message["content"].strip() or "(silence)"})
+                seen.append({"role": role, "content": text_of(message).strip() or "(silence)"})
         if not (text := await self._model.reply([{"role": "system", "content": self.brief(task)}, *seen])):
             raise Outage("the model wrote nothing")
         return None if _END in text else text

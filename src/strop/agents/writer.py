@@ -9,6 +9,7 @@ from strop.agents.transcript import Transcript, sampled_turn
 from strop.apis.exchange import Answer, ContextFull, Question
 from strop.chat.chat import Chat
 from strop.episodes.episode import Episode
+from strop.episodes.messages import text_of
 from strop.sampling.sampler import Generate, Generation, Params
 
 
@@ -31,7 +32,10 @@ class TokenWriter:
         chat, messages, tools, started = self._chat, question.messages, question.tools, time.monotonic()
         chat.check_tools(tools)
         # Megabytes of text would take seconds to encode.
-        if len(str([messages, tools])) > rules.max_context_tokens * chat.codec.longest_token:
+        if (
+            len(str([[each | {"content": text_of(each)} for each in messages], tools]))
+            > rules.max_context_tokens * chat.codec.longest_token
+        ):
             raise ContextFull(rules.max_context_tokens)
         leaf, context = self._transcript.context(messages, tools)
         ids = self._episode.ids(leaf) + context.ids
@@ -49,7 +53,7 @@ class TokenWriter:
             split = replace(split, said=split.said.partition(stop)[0])
         message = chat.message(split, [] if is_cut else callable_tools, label)
         segment = replace(sampled_turn(leaf, turn, decode(turn.ids)), seconds=time.monotonic() - started)
-        self._transcript.record(context, segment, [*messages, message], tools)
+        self._transcript.record(context, segment, [*messages, message], tools, turn.routes)
         answer = Answer(message, split.said, len(ids), len(turn.ids), stopped_at=stop)
         return replace(answer, cut_by="max_context" if limit == room else "max_tokens") if is_cut else answer
 

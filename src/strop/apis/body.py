@@ -14,6 +14,7 @@ from pydantic import Field, PositiveInt, PrivateAttr
 
 from strop.apis.exchange import Answer, Calls, Json, Question, Refusal, Unsupported
 from strop.episodes.episode import Message
+from strop.episodes.messages import Content, image_part, joined, text_part
 from strop.errors import shorten
 
 MAX_ITEMS = 10_000
@@ -38,8 +39,31 @@ def _text(content: Any) -> Any:
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in ("text", "input_text", "output_text", "reasoning_text") or not isinstance(part.get("text"), str):
-            raise ValueError(f"only text is supported, not {shorten(repr(kind or part), 60)}")
+            raise ValueError(
+                f"only text, and images from the user and tools, are supported, not {shorten(repr(kind or part), 60)}"
+            )
     return "\n".join(part["text"] for part in content)
+
+
+def _content(content: Any) -> Any:
+    """Text, and images as any of the APIs has them."""
+    urls = [_image_url(part) for part in content] if isinstance(content, list) else []
+    if not any(urls):
+        return _text(content)
+    return joined(
+        [image_part(url) if url else text_part(_text([part])) for part, url in zip(content, urls, strict=True)]
+    )
+
+
+def _image_url(part: Any) -> str | None:
+    match part:
+        case {"type": "image", "source": {"type": "base64", "media_type": str(kind), "data": str(data)}}:
+            return f"data:{kind};base64,{data}"
+        case {"image_url": {"url": str(url)} | str(url)} if url.startswith("data:"):
+            return url
+        case {"type": "image" | "image_url" | "input_image"}:
+            raise ValueError("an image must be sent in base64: strop fetches none")
+    return None
 
 
 def _arguments(text: str) -> str:
@@ -49,6 +73,7 @@ def _arguments(text: str) -> str:
 
 
 Text = Annotated[str, pydantic.BeforeValidator(_text)]
+Shown = Annotated[Content, pydantic.BeforeValidator(_content)]
 Arguments = Annotated[str, pydantic.AfterValidator(_arguments)]
 Stops = Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=32)]
 
@@ -127,6 +152,8 @@ class Body(pydantic.BaseModel):
     ) -> Question:
         if not messages:
             raise Refusal(400, "The conversation has no message.", "messages")
+        if any(each["role"] not in ("user", "tool") and not isinstance(each["content"], str) for each in messages):
+            raise Refusal(400, "Only the user and tools can show images.", "messages")
         if len({each.name for each in functions}) < len(functions):
             raise Refusal(400, "Two tools have the same name.", "tools")
         return Question(
@@ -156,7 +183,7 @@ def calls_allowed(choice: Any, in_parallel: bool) -> Calls:
     return "none" if choice == "none" else "any" if in_parallel else "one"
 
 
-def assistant(text: str, reasoning: str | None, calls: Sequence[Json]) -> Message:
+def assistant(text: Content, reasoning: str | None, calls: Sequence[Json]) -> Message:
     more = {"reasoning_content": reasoning, "tool_calls": list(calls)}
     return {"role": "assistant", "content": text} | {key: value for key, value in more.items() if value}
 
@@ -166,7 +193,7 @@ def call(id: str, name: str, arguments: str | Json) -> Json:
     return {"id": id, "type": "function", "function": {"name": name, "arguments": text}}
 
 
-def spoken(role: Literal["system", "developer", "user"], text: str) -> Message:
+def spoken(role: Literal["system", "developer", "user"], text: Content) -> Message:
     return {"role": "user" if role == "user" else "system", "content": text}
 
 

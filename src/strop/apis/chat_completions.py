@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, Field, PrivateAttr
 
 from strop.apis import body
-from strop.apis.body import Arguments, Body, Event, Function, Memory, Part, Stops, Text
+from strop.apis.body import Arguments, Body, Event, Function, Memory, Part, Shown, Stops
 from strop.apis.exchange import Answer, Json, Question
 from strop.episodes.episode import Message
 from strop.settings import OneOrMany
@@ -24,7 +24,7 @@ class _Call(Part):
 
 class _Message(Part):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Text = ""
+    content: Shown = ""
     reasoning: str | None = Field(default=None, validation_alias=AliasChoices("reasoning_content", "reasoning"))
     tool_calls: list[_Call] | None = None
     tool_call_id: str | None = None

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from strop.apis import body
-from strop.apis.body import Body, Event, Function, Memory, Part, Stops, Text
+from strop.apis.body import Body, Event, Function, Memory, Part, Shown, Stops, Text
 from strop.apis.exchange import Answer, Json, Question, Refusal
 from strop.episodes.episode import Message
 
@@ -18,6 +18,11 @@ _DELTAS = {"thinking": "thinking_delta", "text": "text_delta", "tool_use": "inpu
 class _Text(Part):
     type: Literal["text"]
     text: str
+
+
+class _Image(Part):
+    type: Literal["image"]
+    source: Json
 
 
 class _Thinking(Part):
@@ -32,10 +37,13 @@ class _Call(Part):
     input: Json
 
 
-class _Result(Part):
+class _Content(Part):
+    content: Shown = ""
+
+
+class _Result(_Content):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Text = ""
     is_error: bool | None = None
 
     def plain(self) -> Message:
@@ -46,7 +54,7 @@ class _Result(Part):
 class _Message(Part):
     role: Literal["system", "user", "assistant"]
     content: Annotated[
-        list[Annotated[_Text | _Thinking | _Call | _Result, Field(discriminator="type")]],
+        list[Annotated[_Text | _Image | _Thinking | _Call | _Result, Field(discriminator="type")]],
         BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value),
     ]
 
@@ -55,11 +63,14 @@ class _Message(Part):
         thoughts = [each.thinking for each in self.content if isinstance(each, _Thinking)]
         calls = [body.call(each.id, each.name, each.input) for each in self.content if isinstance(each, _Call)]
         results = [each.plain() for each in self.content if isinstance(each, _Result)]
-        if results if self.role == "assistant" else calls or thoughts:
+        has_images = any(isinstance(each, _Image) for each in self.content)
+        if results or has_images if self.role == "assistant" else calls or thoughts:
             raise Refusal(400, f"A message of the {self.role} has a block that belongs to another role.", "messages")
         if self.role == "assistant":
             return [body.assistant("".join(texts), "\n".join(thoughts), calls)]
-        return results + ([body.spoken(self.role, "\n".join(texts))] if texts or not results else [])
+        shown = [each.model_dump() for each in self.content if isinstance(each, _Text | _Image)]
+        content = body.validated(_Content, {"content": shown}).content
+        return results + ([body.spoken(self.role, content)] if shown or not results else [])
 
 
 class _Tool(Function):

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PrivateAttr, field_validator
 
 from strop.apis import body
-from strop.apis.body import Arguments, Body, Event, Function, Memory, Part, Text
+from strop.apis.body import Arguments, Body, Event, Function, Memory, Part, Shown, Text
 from strop.apis.exchange import Answer, Json, Question, Refusal, Unsupported
 from strop.episodes.episode import Message
 
@@ -14,7 +14,7 @@ from strop.episodes.episode import Message
 class _Said(Part):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Text
+    content: Shown
 
 
 class _Reasoning(Part):
@@ -32,7 +32,7 @@ class _Call(Part):
 class _Result(Part):
     type: Literal["function_call_output"]
     call_id: str
-    output: Text
+    output: Shown
 
 
 class _Tool(Function):

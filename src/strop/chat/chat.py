@@ -7,14 +7,15 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from strop.chat import reasoning
+from strop.chat import harmony, pictures, reasoning
+from strop.chat.calls import ParsedCall, Schema, parameters_of
 from strop.chat.codec import Codec
-from strop.chat.formats import PARSERS, ParsedCall, Schema, parameters_of
+from strop.chat.formats import FORMATS
 from strop.chat.inline import INLINE, OneTool
 from strop.chat.settings import ChatSettings, ToolFormat
 from strop.chat.template import SENTINEL, Template
 from strop.episodes.episode import Message
-from strop.episodes.messages import checked
+from strop.episodes.messages import checked, images_of
 from strop.errors import InputError
 
 
@@ -36,14 +37,16 @@ class Chat:
         tool_format: ToolFormat | None,
         end_ids: Iterable[int] = (),
         today: date | None = None,
+        eyes: pictures.Eyes | str = "this model takes no images",
     ) -> None:
-        """`tool_format` is None if there are no tools."""
+        """`tool_format` is None if there are no tools. `eyes` is what makes tokens of images, or why nothing does."""
+        self._eyes = eyes
         self.codec = Codec(tokenizer)
         self.template = Template(tokenizer, self.codec, settings, today or date.today())
         self._inline = INLINE.get(tool_format or "")
         self._asked_format = tool_format
-        ends = {self.codec.control_ids[self.template.end_of_turn], tokenizer.eos_token_id, *end_ids}
-        self.stop_ids = frozenset(ends - {None})
+        ends = [self.codec.control_ids[each] for each in (self.template.end_of_reply, self.template.end_of_call)]
+        self.stop_ids = frozenset({*ends, tokenizer.eos_token_id, *end_ids} - {None})
         self._reasoning = settings.reasoning
         self._opening = self.codec.encode(self.template.opening)
 
@@ -63,12 +66,15 @@ class Chat:
     def stop_strings(self, tools: Sequence[Schema], after_one_call: bool = False) -> tuple[str, ...]:
         if self._inline and tools:
             return (*self._inline.closers(parameters_of(tools)), *self._inline.ends)
-        return ("</tool_call>",) if tools and after_one_call else ()
+        closer = FORMATS[self.format].closer if tools and after_one_call and self.format else ""
+        return (closer,) if closer else ()
 
     def for_an_api(self, messages: Sequence[Message], tools: list[Schema]) -> tuple[list[Message], list[Schema]]:
         """An API cannot go on in an assistant's message, so there an inline call's result is the user's."""
         if not (inline := self._inline):
             return list(map(_standard, messages)), tools
+        if any(images_of(each) for each in messages):
+            raise InputError(f"eval.endpoint: images cannot be sent in the `{self.format}` format")
         turns = [
             {"role": "user", "content": inline.result(each)} if each["role"] == "tool" else each for each in messages
         ]
@@ -81,7 +87,7 @@ class Chat:
 
     def start(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Context:
         text = self._render(messages, tools)
-        return self._context(text, self.codec.encode(text))
+        return self._context(text, self._encode(text))
 
     def extend(
         self, messages: Sequence[Message], known: int, tools: Sequence[Schema], sampled: Sequence[int]
@@ -102,16 +108,20 @@ class Chat:
             # The token that closed the call may have run on into the result's own tag, as `><` does.
             said, closers = self.codec.decode(sampled), inline.closers(parameters_of(tools))
             text = text.removeprefix(min((said.rpartition(each)[2] for each in closers), key=len, default=""))
-            return Context(self.codec.encode(end + text)[1:], 0, False)  # after a token, so that no space is added
+            return Context(self._encode(end + text)[1:], 0, False)  # after a token, so that no space is added
         if self._reasoning != "keep" and self._rewrites(messages, known, tools):
             return None
         # A stand-in for the turn shows where it ends, whatever the policy wrote.
         calls = [call | {"function": {**call["function"], "arguments": {"x": SENTINEL}}} for call in _valid_calls(turn)]
         stand_in = {"role": "assistant", "content": SENTINEL} | ({"tool_calls": calls} if calls else {})
         text = self._render([*messages[: known - 1], stand_in, *new], tools)
-        if SENTINEL in repr(messages) or (start := text.find(end, text.rfind(SENTINEL))) < 0 or SENTINEL not in text:
+        after, ends = text[text.rfind(SENTINEL) :], {end, self.template.end_of_call}
+        closer = min(filter(after.__contains__, ends), key=after.find, default=None)
+        if SENTINEL in repr(messages) or not closer or SENTINEL not in text:
             return None
-        return self._context(text, self.codec.encode(text[start:])[turn_ended:])
+        if turn_ended and self.codec.control_ids[closer] not in self.stop_ids:  # history has another token there
+            return None
+        return self._context(text, self._encode(after[after.find(closer) :])[turn_ended:])
 
     def written(self, messages: Sequence[Message], tools: Sequence[Schema]) -> list[int]:
         """The tokens with which the policy would write the last message, up to where sampling would stop."""
@@ -126,7 +136,7 @@ class Chat:
                 raise InputError(
                     "a message has a call in its text. Give it as `tool_calls`, and its result as a tool's"
                 )
-            whole = asked + reasoning.continuing(asked, inline.said(last, tools)) + ("" if calls else end)
+            whole = asked + reasoning.continuing(asked, inline.said(last, tools))
         else:
             ready = [*map(self._for_template, messages[:-1]), last]
             whole = self.template.render(ready, self.codec.escape(list(tools)), ask=False)
@@ -134,19 +144,25 @@ class Chat:
             raise InputError("a message has reasoning, but thinking is off")
         if not whole.startswith(asked):
             raise InputError("the chat template shows an assistant's message otherwise than it asks for one")
+        if not (inline and calls):  # GLM's message has no end of its own: the next one's start is that
+            whole += self.template.end_of_call if calls else self.template.end_of_reply
         ids = self.codec.encode(end + whole[len(asked) :])[1:]  # after a token, so that no space is added
         return ids[: next((index + 1 for index, token in enumerate(ids) if token in self.stop_ids), None)]
 
     def split(self, text: str, in_reasoning: bool, tools: Sequence[Schema]) -> reasoning.Split:
+        if self.template.has_channels:
+            return harmony.split(text)
+        if "[THINK]" in self.codec.control_ids:  # Mistral's
+            text = text.replace("[THINK]", reasoning.OPEN).replace("[/THINK]", reasoning.CLOSE)
         tags = self._inline.openers(parameters_of(tools)) if self._inline else []
-        opener = '{"name"' if tools and self.format == "llama3" else "<tool_call>"
-        return reasoning.split(text, in_reasoning, tags or [opener])
+        own = FORMATS.get(self.format or "") if tools else None
+        return reasoning.split(text, in_reasoning, tags or [own.opener if own else "<tool_call>"])
 
     def message(self, split: reasoning.Split, tools: Sequence[Schema], turn: str | int) -> Message:
         """The assistant's message. With no `tools`, as for a turn that was cut short, it has no calls."""
         content, calls = split.said, list[ParsedCall]()
         if tools and self.format:
-            parse = self._inline.parse if self._inline else PARSERS[self.format]
+            parse = self._inline.parse if self._inline else FORMATS[self.format].parse
             content, calls = parse(split.said, parameters_of(tools))
         message: Message = {"role": "assistant", "content": content}
         if split.reasoning is not None:
@@ -154,6 +170,15 @@ class Chat:
         if calls:
             message["tool_calls"] = [as_openai(call, f"call_{turn}_{index}") for index, call in enumerate(calls)]
         return message
+
+    def _encode(self, text: str) -> list[int]:
+        return pictures.encoded(text, self.codec, None if isinstance(self._eyes, str) else self._eyes)
+
+    def _placeholder(self) -> str:
+        if isinstance(self._eyes, str) or not self.template.placeholder:
+            why = self._eyes if isinstance(self._eyes, str) else "the chat template has no place for one"
+            raise InputError(f"there is an image, but {why}")
+        return self.template.placeholder
 
     def _context(self, text: str, ids: list[int]) -> Context:
         opening = len(self._opening) if self._opening and ids[-len(self._opening) :] == self._opening else 0
@@ -181,7 +206,10 @@ class Chat:
         return asked + reasoning.continuing(asked, folded[-1]["content"])
 
     def _for_template(self, message: Message, is_last: bool = False) -> Message:
-        message = dict(self.codec.escape(_with_parsed_calls(message), untrusted=message["role"] == "tool"))
+        is_untrusted, placeholder = message["role"] == "tool", self._placeholder() if images_of(message) else ""
+        content = pictures.flattened(message["content"], self.codec, placeholder, is_untrusted)
+        message = dict(self.codec.escape(_with_parsed_calls(message | {"content": ""}), is_untrusted))
+        message["content"] = content + message["content"]
         thought = message.pop("reasoning_content", None)
         if thought is None or (self._reasoning == "strip" and not is_last):
             return message

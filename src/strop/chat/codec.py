@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from strop.episodes.images import without_patches
 from strop.errors import InputError
 
 # A noncharacter. Inside a control token's spelling it prevents the match, and the normalizer then removes it.
@@ -44,7 +45,9 @@ class Codec:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._stock.decode(ids, skip_special_tokens=False)
+        text: str = self._stock.decode(
+            without_patches(ids)[0] if min(ids, default=0) < 0 else ids, skip_special_tokens=False
+        )
         return text
 
     @cached_property

@@ -1,48 +1,37 @@
 """The ways in which models write tool calls. A parser never raises: what it cannot read is a call with an error."""
 
-import json
 import re
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 
-from strop.settings import listed
-
-Schema = dict[str, Any]
-"""A tool, as the OpenAI API describes one."""
-
-_MAX_NESTING = 32
+from strop.chat import harmony
+from strop.chat.calls import Parsed, ParsedCall, Parser, Schema, from_object, json_at, typed, whole_json, with_arguments
 
 
 @dataclass(frozen=True)
-class ParsedCall:
-    text: str
-    name: str = ""
-    arguments: dict[str, Any] = field(default_factory=dict)
-    error: str | None = None
-
-
-Parsed = tuple[str, list[ParsedCall]]
-"""The text outside of calls, and the calls."""
-Parser = Callable[[str, Mapping[str, Schema]], Parsed]
-"""Takes a reply without its reasoning, and each tool's parameters by its name."""
-
-
-def parameters_of(tools: Sequence[Schema]) -> dict[str, Schema]:
-    return {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
+class Format:
+    parse: Parser
+    opener: str
+    closer: str = ""
+    """Of one call."""
+    end: str = ""
+    """The token that ends a turn with calls, if it is not the usual one."""
+    section: str = ""
+    """What opens all of a turn's calls together."""
 
 
 def hermes(text: str, tools: Mapping[str, Schema]) -> Parsed:
     def read(start: int) -> tuple[ParsedCall, int]:
         try:
-            value, end = _json_at(text, start + len("<tool_call>"))  # JSON first: a string may hold the closing tag
+            value, end = json_at(text, start + len("<tool_call>"))  # JSON first: a string may hold the closing tag
         except ValueError as error:
-            return _broken_tool_call(text, start, f"the call is not valid JSON: {error}")
+            return _broken(text, start, f"the call is not valid JSON: {error}")
         if not (closing := re.compile(r"\s*</tool_call>").match(text, end)):
-            return _broken_tool_call(text, start, "one JSON object and then </tool_call> must follow <tool_call>")
-        return _from_object(text[start : closing.end()], value, "arguments"), closing.end()
+            return _broken(text, start, "one JSON object and then </tool_call> must follow <tool_call>")
+        return from_object(text[start : closing.end()], value, "arguments"), closing.end()
 
-    return _tool_call_blocks(text, read)
+    return _blocks(text, read)
 
 
 _FUNCTION = re.compile(r"<tool_call>\s*<function=([^<>\n]*)>")
@@ -52,19 +41,7 @@ _FUNCTION_END = re.compile(r"\s*</function>\s*</tool_call>")
 
 def qwen3_coder(text: str, tools: Mapping[str, Schema]) -> Parsed:
     usage = "write <tool_call><function=NAME><parameter=KEY>VALUE</parameter></function></tool_call>"
-
-    def read(start: int) -> tuple[ParsedCall, int]:
-        if not (function := _FUNCTION.match(text, start)):
-            return _broken_tool_call(text, start, usage)
-        name, arguments, end = function[1].strip(), {}, function.end()
-        while parameter := _PARAMETER.match(text, end):
-            key, end = parameter[1].strip(), parameter.end()
-            arguments[key] = _typed(parameter[2], tools.get(name, {}).get(key, {}))
-        if not (closing := _FUNCTION_END.match(text, end)):
-            return _broken_tool_call(text, start, usage)
-        return ParsedCall(text[start : closing.end()], name, arguments), closing.end()
-
-    return _tool_call_blocks(text, read)
+    return _in_markup(text, tools, _FUNCTION, _PARAMETER, _FUNCTION_END, usage)
 
 
 def llama3(text: str, tools: Mapping[str, Schema]) -> Parsed:
@@ -75,13 +52,13 @@ def llama3(text: str, tools: Mapping[str, Schema]) -> Parsed:
     if not (names_a_call or names_a_tool or text.lstrip().startswith("<|python_tag|>")):
         return text, []
     try:
-        value, end = _json_at(body, 0)
+        value, end = json_at(body, 0)
     except ValueError as error:
         return "", [ParsedCall(body, error=f"the call is not valid JSON: {error}")]
     if body[end:].strip():
         return "", [ParsedCall(body, error="write one call, and nothing after it")]
     return "", [
-        _from_object(body, value, "arguments" if isinstance(value, dict) and "arguments" in value else "parameters")
+        from_object(body, value, "arguments" if isinstance(value, dict) and "arguments" in value else "parameters")
     ]
 
 
@@ -98,90 +75,131 @@ def tags(text: str, tools: Mapping[str, Schema]) -> Parsed:
     body = text[start + len(name) + 2 : closing.start()]
     if len(tools[name]) == 1 and body.strip():
         [(key, schema)] = tools[name].items()
-        return text[:start], [ParsedCall(written, name, {key: _typed(body, schema)})]
+        return text[:start], [ParsedCall(written, name, {key: typed(body, schema)})]
     try:
-        arguments = _json(body) if body.strip() else {}
+        arguments = whole_json(body) if body.strip() else {}
     except ValueError as error:
         return text[:start], [ParsedCall(written, name, error=f"the arguments are not valid JSON: {error}")]
-    return text[:start], [_from_object(written, {"name": name, "arguments": arguments}, "arguments")]
+    return text[:start], [with_arguments(written, name, arguments)]
 
 
-def from_api(name: str, arguments: str | dict[str, Any]) -> ParsedCall:
-    """A call that an API has parsed, though not its arguments."""
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments)
-    written = f'<tool_call>\n{{"name": {json.dumps(name)}, "arguments": {text}}}\n</tool_call>'
+_GLM_NAME = re.compile(r"<tool_call>\s*([\w.-]+)")
+_GLM_ARGUMENT = re.compile(
+    r"\s*<arg_key>([^<>]*)</arg_key>\s*<arg_value>(.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>))", re.S
+)
+_GLM_END = re.compile(r"\s*</tool_call>")
+
+
+def glm(text: str, tools: Mapping[str, Schema]) -> Parsed:
+    usage = "write <tool_call>NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value></tool_call>"
+    return _in_markup(text, tools, _GLM_NAME, _GLM_ARGUMENT, _GLM_END, usage)
+
+
+def _in_markup(
+    text: str,
+    tools: Mapping[str, Schema],
+    head: re.Pattern[str],
+    argument: re.Pattern[str],
+    tail: re.Pattern[str],
+    usage: str,
+) -> Parsed:
+    def read(start: int) -> tuple[ParsedCall, int]:
+        if not (function := head.match(text, start)):
+            return _broken(text, start, usage)
+        name, arguments, end = function[1].strip(), {}, function.end()
+        while parameter := argument.match(text, end):
+            key, end = parameter[1].strip(), parameter.end()
+            arguments[key] = typed(parameter[2], tools.get(name, {}).get(key, {}))
+        if not (closing := tail.match(text, end)):
+            return _broken(text, start, usage)
+        return ParsedCall(text[start : closing.end()], name, arguments), closing.end()
+
+    return _blocks(text, read)
+
+
+def _between_tokens(
+    section: str, opener: str, head: str, closer: str, usage: str, text: str, tools: Mapping[str, Schema]
+) -> Parsed:
+    """A name, which `head` matches, and then JSON. `section` matches the tokens around all calls."""
+
+    def read(start: int) -> tuple[ParsedCall, int]:
+        if not (name := re.compile(head).match(text, start + len(opener))):
+            return _broken(text, start, f"write {opener}{usage}{closer}", opener, closer)
+        try:
+            arguments, end = json_at(text, name.end())
+        except ValueError as error:
+            return _broken(text, start, f"the arguments are not valid JSON: {error}", opener, closer)
+        if not (closing := re.compile(rf"(\s*```)?\s*{re.escape(closer)}").match(text, end)):
+            return _broken(text, start, f"{closer} must follow the arguments", opener, closer)
+        return with_arguments(text[start : closing.end()], name[1], arguments), closing.end()
+
+    said, calls = _blocks(text, read, opener)
+    return re.sub(section, "", said).strip() if calls else said, calls
+
+
+def _with_tokens(section: str, opener: str, head: str, closer: str, usage: str) -> Format:
+    around = "|".join(re.escape(section.format(each)) for each in ("begin", "end"))
+    parse = partial(_between_tokens, around, opener, head, closer, usage)
+    return Format(parse, opener, closer, section=section.format("begin"))
+
+
+def _deepseek(name: str) -> str:
+    """Its tokens are spelt with a full-width bar and a low block."""
+    return "<\uff5c" + name.replace(" ", "\u2581") + "\uff5c>"
+
+
+def mistral(text: str, tools: Mapping[str, Schema]) -> Parsed:
+    """Newer models write a name and its arguments for each call, and older ones a JSON list of all."""
+    said, opener, rest = text.partition("[TOOL_CALLS]")
+    if not rest.lstrip().startswith("["):
+        head = r"\s*([\w.-]+)(?:\[CALL_ID\]\w+)?\[ARGS\]"
+        return _between_tokens("(?!)", "[TOOL_CALLS]", head, "", "NAME[ARGS]{...}", text, tools)
     try:
-        return _from_object(written, {"name": name, "arguments": _json(text.strip() or "{}")}, "arguments")
+        values = whole_json(rest)
     except ValueError as error:
-        return ParsedCall(written, name, error=f"the arguments are not valid JSON: {error}")
+        return said.strip(), [ParsedCall(opener + rest, error=f"the calls are not valid JSON: {error}")]
+    calls = [from_object(opener + rest, each, "arguments") for each in values or [None]]
+    return said.strip(), [each for each in calls if each.error][:1] or calls
 
 
-PARSERS: dict[str, Parser] = {"hermes": hermes, "qwen3_coder": qwen3_coder, "llama3": llama3, "tags": tags}
+_SEPARATOR = _deepseek("tool sep")
+FORMATS = {
+    "hermes": Format(hermes, "<tool_call>", "</tool_call>"),
+    "qwen3_coder": Format(qwen3_coder, "<tool_call>", "</tool_call>"),
+    "glm": Format(glm, "<tool_call>", "</tool_call>", end="<|observation|>"),
+    "harmony": Format(harmony.parse, " to=functions.", end="<|call|>"),
+    "deepseek": _with_tokens(
+        _deepseek("tool calls {}"),
+        _deepseek("tool call begin"),
+        # V3 has the word `function` first and a fence around the JSON, and V3.1 neither.
+        rf"\s*(?:function{_SEPARATOR}(?=\w))?([\w.-]+)(?:{_SEPARATOR}|\s*```json)",
+        _deepseek("tool call end"),
+        f"NAME{_SEPARATOR}{{...}}",
+    ),
+    "kimi": _with_tokens(
+        "<|tool_calls_section_{}|>",
+        "<|tool_call_begin|>",
+        r"\s*(?:functions\.)?([\w.-]+):\d+\s*<\|tool_call_argument_begin\|>",
+        "<|tool_call_end|>",
+        "functions.NAME:0<|tool_call_argument_begin|>{...}",
+    ),
+    "mistral": Format(mistral, "[TOOL_CALLS]"),
+    "llama3": Format(llama3, '{"name"'),
+}
 
 
-def _tool_call_blocks(text: str, read: Callable[[int], tuple[ParsedCall, int]]) -> Parsed:
+def _blocks(text: str, read: Callable[[int], tuple[ParsedCall, int]], opener: str = "<tool_call>") -> Parsed:
     said, calls, end = "", [], 0
-    while (start := text.find("<tool_call>", end)) >= 0:
+    while (start := text.find(opener, end)) >= 0:
         said += text[end:start]
         call, end = read(start)
         calls.append(call)
     return (said + text[end:]).strip() if calls else text, calls
 
 
-def _broken_tool_call(text: str, start: int, error: str) -> tuple[ParsedCall, int]:
-    boundary = re.compile("</tool_call>|(?=<tool_call>)").search(text, start + 1)
+def _broken(
+    text: str, start: int, error: str, opener: str = "<tool_call>", closer: str = "</tool_call>"
+) -> tuple[ParsedCall, int]:
+    boundary = re.compile(f"{re.escape(closer) or '(?!)'}|(?={re.escape(opener)})").search(text, start + 1)
     end = boundary.end() if boundary else len(text)
     return ParsedCall(text[start:end], error=error), end
-
-
-def _from_object(text: str, value: Any, key: str) -> ParsedCall:
-    if not isinstance(value, dict) or not isinstance(name := value.get("name"), str):
-        return ParsedCall(text, error=f'a call is a JSON object with "name" and "{key}"')
-    if stray := value.keys() - {"name", "type", "id", key}:
-        return ParsedCall(text, name, error=f'the arguments go in "{key}", not in "{min(stray)[:40]}"')
-    if not isinstance(arguments := value.get(key, {}), dict):
-        return ParsedCall(text, name, error="the arguments must be a JSON object")
-    return ParsedCall(text, name, arguments)
-
-
-def _typed(text: str, schema: Schema) -> Any:
-    """Bare text is a string if the parameter takes one, and else JSON. The tool's signature has the last word."""
-    options = [each for each in listed(schema.get("anyOf", schema)) if isinstance(each, dict)]
-    types = [name for option in options for name in listed(option.get("type"))]
-    if "string" in types and not ("null" in types and text in ("null", "None")):
-        return text
-    try:
-        return _json({"True": "true", "False": "false", "None": "null"}.get(text.strip(), text))
-    except ValueError:
-        return text
-
-
-def _json(text: str) -> Any:
-    value, end = _json_at(text, 0)
-    if text[end:].strip():
-        raise ValueError("text follows the value")
-    return value
-
-
-def _json_at(text: str, start: int) -> tuple[Any, int]:
-    start = len(text) - len(text[start:].lstrip())
-    try:
-        value, end = json.JSONDecoder().raw_decode(text, start)
-        if _nests_past(value, _MAX_NESTING):
-            raise RecursionError
-        json.dumps(value, ensure_ascii=False, allow_nan=False).encode()  # refuses NaN and half a surrogate pair
-    except json.JSONDecodeError as error:
-        raise ValueError(error.msg) from None
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
-    except ValueError:
-        raise ValueError("it holds a number or a character that JSON does not allow") from None
-    return value, end
-
-
-def _nests_past(value: Any, limit: int) -> bool:
-    if not isinstance(value, dict | list):
-        return False
-    return not limit or any(
-        _nests_past(each, limit - 1) for each in (value.values() if isinstance(value, dict) else value)
-    )

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from strop.chat import formats
-from strop.chat.formats import Parsed, ParsedCall, Schema, parameters_of
+from strop.chat.calls import Parsed, ParsedCall, Schema, parameters_of
+from strop.chat.spelling import with_system
 from strop.episodes.episode import Message
 
 Tools = Mapping[str, Schema]
@@ -67,10 +68,7 @@ class Inline:
             if before and "tool" in (message["role"], before["role"]) and folded[-1]["role"] == "assistant":
                 text = folded.pop()["content"] + text
             folded.append({"role": "assistant", "content": text})
-        if tools and (description := self.description(tools)):
-            own = [folded.pop(0)["content"]] if folded[0]["role"] == "system" else []
-            folded.insert(0, {"role": "system", "content": "\n\n".join([*own, description])})
-        return folded
+        return with_system(folded, description) if tools and (description := self.description(tools)) else folded
 
 
 @dataclass(frozen=True, kw_only=True)

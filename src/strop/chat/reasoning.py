@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strop.episodes.episode import Message
+from strop.episodes.messages import text_of
 
 OPEN, CLOSE = "<think>", "</think>"
 
@@ -33,7 +34,7 @@ def split(text: str, starts_inside: bool, call_openers: Sequence[str]) -> Split:
 
 def separated(message: Message) -> Message:
     """Datasets often have an assistant's reasoning at the start of its text."""
-    thought, closed, said = message["content"].partition(CLOSE)
+    thought, closed, said = text_of(message).partition(CLOSE)
     if (
         message["role"] != "assistant"
         or message.get("reasoning_content")

@@ -6,7 +6,21 @@ from pydantic import Field
 
 from strop.settings import LocalPath, Settings
 
-ToolFormat = Literal["auto", "hermes", "qwen3_coder", "llama3", "tags", "torl", "search-r1", "sql"]
+ToolFormat = Literal[
+    "auto",
+    "hermes",
+    "qwen3_coder",
+    "llama3",
+    "mistral",
+    "glm",
+    "harmony",
+    "deepseek",
+    "kimi",
+    "tags",
+    "torl",
+    "search-r1",
+    "sql",
+]
 
 
 class ChatSettings(Settings):

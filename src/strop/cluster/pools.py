@@ -83,8 +83,8 @@ class Host:
                 episode.segments[index] = replace(segment, ids=place)
         return episodes, np.array(ids, dtype=np.int32)
 
-    async def open(self, id: str, row: dict[str, Any], origin: str, names: Sequence[str]) -> None:
-        episode, stack = Episode(row, origin=origin), contextlib.AsyncExitStack()
+    async def open(self, id: str, episode: Episode, names: Sequence[str]) -> None:
+        stack = contextlib.AsyncExitStack()
         self._open[id] = episode, await stack.enter_async_context(self._runner.toolbox.open(episode, names)), stack
 
     async def run(self, id: str, name: str, arguments: dict[str, Any]) -> Observation:
@@ -175,7 +175,7 @@ class HostedToolbox(_StandIn, Toolbox):
                 except Outage as outage:
                     return Observation(str(outage).removeprefix(f"{name}: "), status="outage")
 
-            await worker.call(PART, "open", id, episode.task, episode.origin, names)
+            await worker.call(PART, "open", id, Episode(episode.task, episode.messages, origin=episode.origin), names)
             try:
                 yield Tools(episode, providers, dict.fromkeys(providers.values(), call))
             finally:

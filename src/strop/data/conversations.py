@@ -2,11 +2,12 @@
 
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+from strop.data.images import illustrated
 from strop.data.tasks import DataSettings, Task, tool_names, with_preamble
 from strop.data.values import optional, required
-from strop.episodes.messages import checked
 from strop.errors import InputError, shorten
 
 
@@ -21,8 +22,9 @@ class Conversation(Task):
     thinking: bool | None
 
 
-def conversation(row: dict[str, Any], origin: str, settings: DataSettings) -> Conversation:
-    own = checked(_unpacked(required(row, settings.messages_field, "data.messages_field")))
+def conversation(row: dict[str, Any], origin: str, settings: DataSettings, folder: Path | None = None) -> Conversation:
+    images = optional(row, settings.images_field, "data.images_field")
+    own = illustrated(_unpacked(required(row, settings.messages_field, "data.messages_field")), images, folder)
     if any(message.get("weight", 1) not in (0, 1) for message in own):
         raise InputError("a message's weight must be 0 or 1")
     messages = with_preamble(own, settings)

@@ -7,11 +7,13 @@ import json
 import random
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import pydantic
 
 from strop.data.files import Rows
+from strop.data.images import illustrated
 from strop.data.sources import SourceSettings, rows
 from strop.data.values import optional, plain_row, required
 from strop.episodes.episode import Message
@@ -29,6 +31,7 @@ class DataSettings(Settings):
     teacher_field: str = "teacher"
     messages_field: str = "messages"
     thinking_field: str | None = "enable_thinking"
+    images_field: str | None = "images"
     system_prompt: str | None = None
     examples: list[Message] = pydantic.Field(default_factory=list)
     """Messages to put before every row's own."""
@@ -62,7 +65,7 @@ class Tasks:
         settings: DataSettings,
         split: Literal["train", "eval"],
         accept: Callable[[Task], bool] = bool,
-        parse: Callable[[dict[str, Any], str, DataSettings], Task] | None = None,
+        parse: Callable[[dict[str, Any], str, DataSettings, Path], Task] | None = None,
         read: Callable[[SourceSettings, str], Rows] = rows,
     ) -> None:
         """`accept` sees every task. It may raise an InputError, or return False to drop the task."""
@@ -70,9 +73,10 @@ class Tasks:
         self.dropped: list[str] = []
         for source in getattr(settings, split):
             self.sources.append(tasks := [])
+            folder = Path(source.use).parent if source.kind == "file" else Path()
             for origin, value in read(source, "train" if split == "train" else "test"):
                 try:
-                    if accept(task := (parse or task_of)(plain_row(value), origin, settings)):
+                    if accept(task := (parse or task_of)(plain_row(value), origin, settings, folder)):
                         tasks.append(task)
                     else:
                         self.dropped.append(origin)
@@ -113,13 +117,15 @@ def _in_turn(weights: Sequence[float]) -> Iterator[int]:
         credit[index] -= sum(weights)
 
 
-def task_of(row: dict[str, Any], origin: str, settings: DataSettings) -> Task:
+def task_of(row: dict[str, Any], origin: str, settings: DataSettings, folder: Path | None = None) -> Task:
+    """Paths of images start at `folder`. Without one, no file is read."""
     prompt = required(row, settings.prompt_field, "data.prompt_field")
     if not isinstance(prompt, str | list):
         raise InputError(
             f"the field {settings.prompt_field!r} must be text or a list of messages, not {shorten(repr(prompt), 60)}"
         )
-    messages = checked([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    messages = illustrated(messages, optional(row, settings.images_field, "data.images_field"), folder)
     if messages[-1]["role"] not in ("user", "tool"):
         raise InputError(f"the prompt must end with a user's message, not with the {messages[-1]['role']}'s")
     tools = optional(row, settings.tools_field, "data.tools_field")

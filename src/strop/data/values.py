@@ -7,6 +7,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from strop.episodes.image_files import as_url, is_pillow_image, looks_like_an_image
 from strop.errors import InputError, did_you_mean, shorten
 
 MAX_ROW_BYTES = 16_000_000
@@ -42,6 +43,8 @@ def _plain(value: Any, depth: int) -> Any:
         return value.isoformat()
     if isinstance(value, decimal.Decimal):
         return str(value)
+    if is_pillow_image(value) or (isinstance(value, bytes) and looks_like_an_image(value)):
+        return as_url(value)
     if hasattr(value, "tolist"):  # numpy
         return _plain(value.tolist(), depth)
     raise InputError(f"a value of type {type(value).__name__} has no JSON form")

@@ -7,10 +7,21 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from strop.episodes.images import Image, with_patches
+
 Author = Literal["prompt", "policy", "demonstration", "tool", "user", "template"]
 StopReason = Literal["finished", "tool_ended", "max_turns", "max_tokens", "max_context", "outage"]
 CallStatus = Literal["ok", "malformed", "error", "timeout", "memory", "limit", "outage"]
 Message = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Route:
+    """The experts that a sampler chose from position `start` on. Before it, they are as in the route before."""
+
+    start: int
+    experts: str = field(repr=False)
+    """A `.npy` file, in base64."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +37,9 @@ class Segment:
     """Which weights sampled a policy segment, as (version, number of tokens) spans."""
     seconds: float = field(default=0.0, compare=False)
     """How long a turn took, with its wait for the sampler."""
+    images: tuple[Image, ...] = ()
+    """Those that its placeholders stand for, in order."""
+    routes: tuple[Route, ...] = ()
 
     def __post_init__(self) -> None:
         sampled = len(self.ids) if self.author == "policy" else 0
@@ -100,15 +114,17 @@ class Episode:
         return path[::-1]
 
     def ids(self, leaf: int | None) -> list[int]:
-        return [token for segment in self.path(leaf) for token in segment.ids]
+        """As a model takes them, with patches for images."""
+        return [token for segment in self.path(leaf) for token in with_patches(segment.ids, segment.images)]
 
     def follow(self, ids: list[int]) -> tuple[int | None, list[int]]:
         """The furthest segment to which `ids` lead from a root, and the ids that are left after it."""
         reach: dict[int | None, int] = {None: 0}
         for index, segment in enumerate(self.segments):
-            start = reach.get(segment.parent)
-            if start is not None and tuple(ids[start : start + len(segment.ids)]) == segment.ids:
-                reach[index] = start + len(segment.ids)
+            if (start := reach.get(segment.parent)) is not None:
+                own = list(with_patches(segment.ids, segment.images))
+                if ids[start : start + len(own)] == own:
+                    reach[index] = start + len(own)
         furthest = max(reach, key=reach.__getitem__)
         return furthest, ids[reach[furthest] :]
 

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from strop.learning.learner import Batch, LearnerSettings, Loss, Output, selected
 from strop.learning.optimizer import Adam, Optimizer
-from strop.learning.packing import pack_cheaply
 from strop.learning.passes import Passes
 from strop.models.model import Model
 
@@ -37,4 +36,4 @@ class NativeLearner(Passes):
         await self._model.run(self._optimizer.load, folder)
 
     def _run(self, batch: Batch, loss: Loss, backward: bool) -> Output:
-        return self._compute(batch, pack_cheaply(batch.episodes, self._budgets), loss, backward)
+        return self._compute(batch, self._pack(batch.episodes), loss, backward)

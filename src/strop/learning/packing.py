@@ -1,16 +1,21 @@
 """Merges a batch into token trees, each small enough for one pass.
 
 Sorting the turns by their tokens puts them in depth-first order: each adds only what it does not share with the last.
+Two tokens are the same only if their ids, their images and their replayed experts are.
 """
 
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
+from strop.episodes import routes
 from strop.episodes.episode import Episode
+from strop.episodes.routes import Choices
 from strop.models.attention.layout import Branch, Indices, common_length
+from strop.models.experts import FREE, Forced
 
 
 @dataclass(frozen=True)
@@ -23,25 +28,29 @@ class MicroBatch:
     """Its id."""
     places: Indices
     """Its place in the batch's columns."""
+    experts: Forced | None = None
+    """For each row and layer, those to replay."""
 
 
 @dataclass(frozen=True)
 class _Turn:
     inputs: Indices
-    """From the root up to the last sampled token, which predicts nothing and is left out."""
+    """From the root up to the last sampled token, which predicts nothing and is left out. Experts are hashed in."""
     targets: Indices
     place: int
+    ids: list[int]
+    experts: Choices | None
 
 
-def pack_cheaply(episodes: Sequence[Episode], budgets: Sequence[int]) -> list[MicroBatch]:
+def pack_cheaply(episodes: Sequence[Episode], budgets: Sequence[int], replays: bool = True) -> list[MicroBatch]:
     """Each pass computes its shared prefix again. So a larger budget is taken if it saves a sixth of the work."""
-    packings = [pack(episodes, budget) for budget in budgets]
+    turns = sorted(_turns(episodes, replays), key=lambda turn: turn.inputs.tobytes())
+    packings = [_pack(turns, budget) for budget in budgets]
     sizes = [sum(len(micro.ids) for micro in packing) for packing in packings]
     return next(packing for packing, size in zip(packings, sizes, strict=True) if 5 * size <= 6 * min(sizes))
 
 
-def pack(episodes: Sequence[Episode], max_tokens: int) -> list[MicroBatch]:
-    turns = sorted(_turns(episodes), key=lambda turn: turn.inputs.tobytes())
+def _pack(turns: Sequence[_Turn], max_tokens: int) -> list[MicroBatch]:
     shared = [common_length(*pair) for pair in pairwise([np.arange(0), *(turn.inputs for turn in turns)])]
     added = np.cumsum([len(turn.inputs) - common for turn, common in zip(turns, shared, strict=True)])
 
@@ -63,25 +72,44 @@ def pack(episodes: Sequence[Episode], max_tokens: int) -> list[MicroBatch]:
     return micro_batches
 
 
-def _turns(episodes: Sequence[Episode]) -> Iterator[_Turn]:
+def _turns(episodes: Sequence[Episode], replays: bool) -> Iterator[_Turn]:
+    """A turn that has several routes counts as one for each."""
     place = 0
     for episode in episodes:
-        for ids, turn in episode.turns_in_context():
-            yield _Turn(np.array(ids[:-1]), np.array(turn.ids), place)
-            place += len(turn.ids)
+        for index, turn in enumerate(episode.segments):
+            if not turn.is_turn:
+                continue
+            ids, own = episode.ids(index), len(turn.routes) * replays
+            start, plain = len(ids) - len(turn.ids), np.array(ids)
+            for experts in deque(routes.along(episode.path(index)), own) if own else [None]:
+                end = len(ids) if experts is None else len(experts) + 1
+                yield _Turn(_keys(plain[: end - 1], experts), plain[start:end], place, ids, experts)
+                start, place = end, place + end - start
+            if start != len(ids):
+                raise ValueError("a turn's routes do not cover its tokens")
+
+
+def _keys(ids: Indices, experts: Choices | None) -> Indices:
+    if experts is None:
+        return ids
+    factors = np.random.default_rng(0).integers(2**62, size=experts[0].size)
+    keys: Indices = ids + (experts.reshape(len(ids), -1).astype(np.int64) + 1) @ factors
+    return keys
 
 
 def _merge(turns: Sequence[_Turn], shared: Sequence[int]) -> MicroBatch:
-    ids, branches, rows = [], [], []
-    path, size = np.arange(0), 0
+    ids, branches, rows, experts = list[int](), [], [], []
+    path, shape = np.arange(0), next((turn.experts.shape[1:] for turn in turns if turn.experts is not None), None)
     for turn, common in zip(turns, shared, strict=True):
-        new = turn.inputs[common:]
-        path = np.concatenate([path[:common], np.arange(size, size + len(new))])
-        size += len(new)
+        new = turn.ids[common : len(turn.inputs)]
+        path = np.concatenate([path[:common], np.arange(len(ids), len(ids) + len(new))])
         rows.append(path[-len(turn.targets) :])
-        if len(new):
-            ids.append(new)
-            branches.append(Branch(path, len(new)))
+        if new:
+            ids += new
+            branches.append(Branch(path, len(new), turn.ids))
+        if shape:
+            experts.append(np.full((len(new), *shape), FREE) if turn.experts is None else turn.experts[common:])
     targets = np.concatenate([turn.targets for turn in turns])
     places = np.concatenate([turn.place + np.arange(len(turn.targets)) for turn in turns])
-    return MicroBatch(np.concatenate(ids), branches, np.concatenate(rows), targets, places)
+    forced = np.concatenate(experts, dtype=np.int16) if shape else None
+    return MicroBatch(np.array(ids), branches, np.concatenate(rows), targets, places, forced)

@@ -12,19 +12,21 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 
+from strop.errors import InputError
 from strop.learning.learner import Batch, LearnerSettings, Loss, Output
 from strop.learning.optimizer import Adam, Optimizer
-from strop.learning.packing import MicroBatch, pack_cheaply
+from strop.learning.packing import MicroBatch
 from strop.learning.passes import Passes, recomputes
 from strop.models import transfer
 from strop.models.attention.blocks import Blocks
 from strop.models.attention.context import Sliced
 from strop.models.attention.layout import Branch
+from strop.models.experts import FREE
 from strop.models.model import Model
 from strop.models.sharded import Sharding
 
 _NONE = np.arange(0)
-_IDLE = MicroBatch(np.arange(1), [Branch(np.arange(1), 1)], _NONE, _NONE, _NONE)
+_IDLE = MicroBatch(np.arange(1), [Branch(np.arange(1), 1, [0])], _NONE, _NONE, _NONE)
 """What a rank computes while others have more to do. It has no sampled token, and so no gradient."""
 
 
@@ -49,6 +51,8 @@ class World:
 
 class Rank(Passes):
     def __init__(self, model: Model, settings: LearnerSettings, adam: Adam, temperature: float, world: World) -> None:
+        if settings.max_context_ranks > 1 and (model.vision or model.recurrent or not model.is_tree):
+            raise InputError(f"learner.max_context_ranks: a {model.network.config.model_type} model cannot be split so")
         # A team must cut a batch into the same passes, whatever each rank has free.
         dist.all_reduce(memory := torch.tensor(model.footprint.memory), dist.ReduceOp.MIN)
         model.footprint = replace(model.footprint, memory=int(memory))
@@ -67,7 +71,7 @@ class Rank(Passes):
         """`shares` are by the size of their team. A token's values come from one rank, and are 0 on the others."""
         outputs = {}
         for self._degree, batch in shares.items():
-            own = pack_cheaply(batch.episodes, [budget * self._degree for budget in self._budgets])
+            own = self._pack(batch.episodes, self._degree)
             dist.all_reduce(most := torch.tensor(max(len(own), 1)), dist.ReduceOp.MAX)
             if batch.denominators is not None:  # FSDP takes the mean over ranks, where we want the sum
                 batch = replace(batch, denominators=batch.denominators / dist.get_world_size())
@@ -82,11 +86,14 @@ class Rank(Passes):
         layout = Sliced(Blocks(micro.branches, model.device), self._world.teams[self._degree])
         ids = np.pad(micro.ids, (0, layout.padding))[layout.rows]
         recompute = torch.is_grad_enabled() and recomputes(self._settings, len(ids), model.footprint)
+        experts = micro.experts
+        if experts is not None:
+            experts = np.pad(experts, [(0, layout.padding), (0, 0), (0, 0)], constant_values=FREE)[layout.rows]
         here = (layout.rows.start <= micro.rows) & (micro.rows < layout.rows.stop)
         own = replace(
             micro, rows=micro.rows[here] - layout.rows.start, targets=micro.targets[here], places=micro.places[here]
         )
-        return self._sharding.forward(lambda: model.hidden(ids, layout, recompute)), own
+        return self._sharding.forward(lambda: model.hidden(ids, layout, recompute, self._routing(experts))), own
 
     def step(self, learning_rate: float) -> float:
         for name, shard in self._shards.items():
@@ -96,7 +103,7 @@ class Rank(Passes):
 
     def _whole_norm(self, own: Tensor) -> Tensor:
         """All ranks get the same, so they clip alike, and agree on skipping an update."""
-        dist.all_reduce(squares := own.double().square().cpu())
+        dist.all_reduce(squares := own.cpu().double().square())
         return (squares / self._world.mesh.size(0)).sqrt().float().to(own.device)
 
     def save(self, folder: Path) -> None:

@@ -9,9 +9,13 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 from strop.errors import InputError, shorten
+from strop.models import rope
+
+WITH_VISION = ("idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
+"""The kinds of model that can be given images. Others that have a vision tower take text only."""
 
 
 def base_of(path: str) -> str | None:
@@ -24,8 +28,8 @@ def base_of(path: str) -> str | None:
     return str(pinned) if Path(base).name == "base" and pinned.is_dir() else base
 
 
-def _whole(path: str) -> str:
-    return _whole(base) if (base := base_of(path)) else path
+def whole(path: str) -> str:
+    return whole(base) if (base := base_of(path)) else path
 
 
 @contextlib.contextmanager
@@ -39,8 +43,15 @@ def _reading(path: str) -> Iterator[None]:
 
 
 def load_config(path: str) -> Any:
-    with _reading(path := _whole(path)):
+    with _reading(path := whole(path)):
         return AutoConfig.from_pretrained(path, trust_remote_code=False)
+
+
+def network_class(config: Any) -> Any:
+    if getattr(config, "is_encoder_decoder", False):
+        raise InputError(f"model: a {config.model_type} model is not a causal language model")
+    takes_images = config.model_type in WITH_VISION or type(config) not in AutoModelForCausalLM._model_mapping
+    return AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
 
 
 def longest_context(config: Any) -> int | None:
@@ -48,43 +59,45 @@ def longest_context(config: Any) -> int | None:
 
 
 def load_tokenizer(path: str) -> Any:
-    with _reading(path := path if (Path(path) / "tokenizer_config.json").is_file() else _whole(path)):
+    with _reading(path := path if (Path(path) / "tokenizer_config.json").is_file() else whole(path)):
         return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
 
 
 def load_end_ids(path: str) -> list[int]:
     """The tokens at which the model's makers stop generation."""
     try:
-        ids = GenerationConfig.from_pretrained(_whole(path)).eos_token_id
+        ids = GenerationConfig.from_pretrained(whole(path)).eos_token_id
     except OSError:
         return []
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 
-def load_network(path: str, dtype: torch.dtype | None) -> Any:
+def load_network(path: str, dtype: torch.dtype | None, rope_tokens: int | None = None) -> Any:
     """The model as stock transformers runs it, with any adapter merged in. Without a dtype, as its files have it."""
     if base_of(path):
-        network = load_unmerged(path).merge_and_unload().requires_grad_()
+        network = load_unmerged(path, rope_tokens).merge_and_unload().requires_grad_()
         for parameter in network.parameters():  # not the buffers: rotary frequencies need their precision
             parameter.data = parameter.data.to(dtype)
         return network
+    rope.pin(config := load_config(path), rope_tokens)
+    # transformers' default attention leaves a cap out, and does not say so.
+    attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
+    options = {"dtype": dtype or "auto", "attn_implementation": attention, "output_loading_info": True}
     with _reading(path):
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            path, dtype=dtype or "auto", trust_remote_code=False, output_loading_info=True
-        )
+        loaded = network_class(config).from_pretrained(path, config=config, trust_remote_code=False, **options)
     network, found = loaded
     if missing := sorted(found["missing_keys"]):
         raise InputError(f"model: {path} lacks {len(missing)} of its weights, such as {missing[0]}")
     return network
 
 
-def load_unmerged(path: str) -> Any:
+def load_unmerged(path: str, rope_tokens: int | None = None) -> Any:
     """In fp32, and under peft if the folder holds an adapter."""
     if not (base := base_of(path)):
         return load_network(path, torch.float32)
     from peft import PeftModel
 
-    network = load_network(base, torch.float32)
+    network = load_network(base, torch.float32, rope.saved_pin(path) or rope_tokens)
     with _reading(path):
         return PeftModel.from_pretrained(network, path).eval()
 

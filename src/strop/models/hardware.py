@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 import sys
 import time
 from dataclasses import dataclass
@@ -10,17 +11,26 @@ from typing import Any
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM
 
 from strop.errors import InputError
+from strop.models import experts, files
 from strop.models.settings import ModelSettings
+from strop.models.vision import tower_of
+
+_STATE_SHAPE = ("num_value_heads", "key_head_dim", "value_head_dim")
 
 
 def choose_device(name: str) -> torch.device:
-    device = torch.device(name if name != "auto" else "cuda" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise InputError(f"device: torch sees {torch.cuda.device_count()} GPUs, so {name} is not there. Use `auto`.")
-    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+    if name == "cpu":
+        return torch.device(name)
+    found, (kind, _, index) = torch.accelerator.current_accelerator(check_available=True), name.partition(":")
+    count = torch.accelerator.device_count() if found and kind in ("auto", found.type) else 0
+    if found and int(index or 0) < count:
+        return torch.device(found.type, int(index or 0))
+    if name != "auto":
+        what = "GPUs" if kind == "cuda" else f"{kind} devices"
+        raise InputError(f"device: torch sees {count} {what}, so {name} is not there. Use `auto`.")
+    return torch.device("cpu")
 
 
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -39,8 +49,10 @@ def available_memory(device: torch.device) -> int:
         files = map(Path, ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"])  # a container's
         limits = [int(text) for file in files if file.is_file() and (text := file.read_text().strip()).isdecimal()]
         return min([int(psutil.virtual_memory().total), *limits])
-    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return int(torch.cuda.mem_get_info(device)[0] + unused)
+    if device.type == "mps":  # it shares the main memory
+        return int(torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory())
+    own = torch.get_device_module(device)
+    return int(own.mem_get_info(device)[0] + own.memory_reserved(device) - own.memory_allocated(device))
 
 
 def return_freed_memory() -> None:
@@ -50,15 +62,15 @@ def return_freed_memory() -> None:
 
 
 def synchronize(device: torch.device) -> None:
-    if device.type == "cuda":
-        torch.cuda.synchronize(device)
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
 
 
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The speed of a large matrix product: the best of a few."""
     size, times = 1024 if device.type == "cpu" else 8192, []
-    matrix = torch.rand(size, size, dtype=dtype, device=device, generator=torch.Generator(device))
+    matrix = torch.rand(size, size, generator=torch.Generator()).to(device, dtype)
     for _ in range(5):
         synchronize(device)
         started = time.perf_counter()
@@ -88,6 +100,8 @@ class Footprint:
     flops_per_logits: int
     flops_per_pair: int
     """For a query and one key that it sees."""
+    state_per_sequence: int = 0
+    """Of its recurrent layers."""
     other_models: int = 0
     """What a reference, a critic and teachers take of the same device."""
 
@@ -96,37 +110,54 @@ class Footprint:
         """To be called before the model is on its device."""
         try:
             with torch.device("meta"):
-                network = AutoModelForCausalLM.from_config(config)
+                network = files.network_class(config).from_config(config)
         except ValueError:
             raise InputError(f"model: a {config.model_type} model is not a causal language model") from None
+        tower = tower_of(network) if config.model_type in files.WITH_VISION else []
+        for part in tower if settings.vision.frozen else ():
+            part.requires_grad_(False)
         linear = {name: each for name, each in network.base_model.named_modules() if isinstance(each, torch.nn.Linear)}
-        trained = parameters = sum(each.numel() for each in network.parameters())
+        parameters = sum(each.numel() for each in network.parameters())
+        trained = sum(each.numel() for each in network.parameters() if each.requires_grad)
         if lora := settings.lora:
             adapted = [each for name, each in linear.items() if name.endswith(tuple(lora.targets or [""]))]
-            trained = lora.rank * sum(each.in_features + each.out_features for each in adapted)
+            trained = lora.rank * sum(sum(each.weight.shape) for each in adapted if each.weight.requires_grad)
             parameters += trained
         size = choose_dtype(settings.dtype, device).itemsize
         weights, optimizer = parameters * size, trained * (12 if lora or size == 4 else 16)
 
         config = config.get_text_config()
-        width, heads, layers = config.hidden_size, config.num_attention_heads, config.num_hidden_layers
+        width, heads, layers = config.hidden_size, getattr(config, "num_attention_heads", 1), config.num_hidden_layers
         head_size = getattr(config, "head_dim", None) or width // heads
         key_size = (getattr(config, "num_key_value_heads", None) or heads) * head_size
+        cached = 2 * key_size
+        if getattr(config, "kv_lora_rank", None):  # latent attention is cached as each head's keys and values
+            cached = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
         inner = getattr(config, "intermediate_size", None) or 4 * width
-        inside = 7 * width + 3 * heads * head_size + 4 * key_size + 4 * inner
+        in_tower = {each for part in tower for each in part.modules()}
+        used = sum(each.weight.numel() for each in linear.values() if each not in in_tower)
+        if shape := experts.shape_of(config):
+            inner = shape[1] * (getattr(config, "moe_intermediate_size", None) or inner)
+            used += (
+                sum(each.numel() for n, each in network.named_parameters() if ".experts." in n) * shape[1] // shape[0]
+            )
+        inside = 7 * width + 3 * heads * head_size + 2 * cached + 4 * inner
+        recurrent = (getattr(config, "layer_types", None) or []).count("linear_attention")
+        state = math.prod(getattr(config, f"linear_{name}", 0) for name in _STATE_SHAPE)
         return cls(
             parameters,
             trained,
             weights,
             optimizer,
-            cache_per_token=size * layers * 2 * key_size,
+            cache_per_token=size * max(layers - recurrent, 1) * cached,
             activations_per_token=size * layers * inside,
             recomputed_per_token=size * (layers * width + inside),
             memory=available_memory(device),
             on_cpu=device.type == "cpu",
-            flops_per_token=2 * sum(each.weight.numel() for each in linear.values()),
+            flops_per_token=2 * used,
             flops_per_logits=2 * width * config.vocab_size,
-            flops_per_pair=4 * layers * heads * head_size,
+            flops_per_pair=4 * (layers - recurrent) * heads * head_size,
+            state_per_sequence=4 * recurrent * state,
         )
 
     @property

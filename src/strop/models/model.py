@@ -8,18 +8,21 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from strop.errors import InputError
-from strop.models import files, layers
-from strop.models.attention.blocks import Blocks
-from strop.models.attention.layout import NAME, Branch, Indices, Layout
+from strop.models import files, layers, processor, rope, self_check
+from strop.models.attention.blocks import Blocks, Store
+from strop.models.attention.hybrid import Hybrid, mixer_of
+from strop.models.attention.layout import NAME, Branch, Indices, Layout, States
+from strop.models.experts import Routing
+from strop.models.flat import Flat
 from strop.models.hardware import Footprint, choose_dtype, has_fast_kernels, return_freed_memory
 from strop.models.linear import drop_packed, pack_for_inference
-from strop.models.settings import LoraSettings, ModelSettings
+from strop.models.lora import adapt
+from strop.models.settings import ModelSettings
 from strop.models.transfer import write_parts
+from strop.models.vision import Vision, tower_of
 
 T = TypeVar("T")
 
@@ -32,7 +35,9 @@ def policy_logprobs(logits: Tensor, vocabulary: int, temperature: float | Tensor
 
 def device_thread(device: torch.device) -> ThreadPoolExecutor:
     """All work on a device goes through one thread: it never overlaps, and never holds up the event loop."""
-    return ThreadPoolExecutor(1, "strop-model", *(torch.cuda.set_device, (device,)) if device.index else ())
+    return ThreadPoolExecutor(
+        1, "strop-model", *(torch.accelerator.set_device_index, (device,)) if device.index else ()
+    )
 
 
 class Model:
@@ -60,8 +65,15 @@ class Model:
         self.footprint = footprint or Footprint.of(files.load_config(settings.path), settings, device)
         path = str(trained) if trained and not settings.lora else settings.path
         dtype = None if to_shard else torch.float32 if learns and not settings.lora else self.dtype
-        self.network = files.load_network(path, dtype)
-        self._adapted = _adapt(self.network, settings.path, settings.lora, trained, seed) if settings.lora else None
+        self.settings, self._rope_tokens = settings, (trained and rope.saved_pin(trained)) or settings.rope_tokens
+        self.network = files.load_network(path, dtype, self._rope_tokens)
+        sees = self.network.config.model_type in files.WITH_VISION
+        self.vision = (
+            Vision(self.network, processor.Processor(settings.path, settings.vision.processor)) if sees else None
+        )
+        for part in tower_of(self.network) if sees and settings.vision.frozen else ():
+            part.requires_grad_(False)
+        self._adapted = adapt(self.network, settings, trained, seed) if settings.lora else None
         self.trained_dtype = torch.float32 if settings.lora else self.dtype
         """That in which the trained parameters are sampled with."""
         self.network.eval()
@@ -71,10 +83,17 @@ class Model:
         self._thread = thread or device_thread(device)
         self.windows: set[int | None] = set()
         """The sliding windows that its layers use. None is full attention."""
+        self.decoder_layers = layers.of_decoder(self.network)
+        self.layers = len(self.decoder_layers)
+        self.recurrent = {index for index, layer in enumerate(self.decoder_layers) if mixer_of(layer)}
+        self.experts: tuple[int, int] | None = None
+        """If its routers are replayed: how many experts a layer has, and how many a token gets."""
+        self.is_tree, self.fits_kernels, self.keeps_states = False, False, True
+        self._stock_attention = self.network.config.get_text_config()._attn_implementation
         self.device = torch.device("cpu") if to_shard else device
         if not to_shard:
             self._move(learns)
-        self.layers = self._switch_attention()
+        self_check.choose_path(self)
         self.device = device
         if not to_shard:
             pack_for_inference(self.network)
@@ -103,16 +122,48 @@ class Model:
     def tensor(self, values: Sequence[int] | Indices | Tensor) -> Tensor:
         return torch.as_tensor(values, dtype=torch.int64, device=self.device)
 
-    def hidden(self, ids: Sequence[int] | Indices | Tensor, layout: Layout, recompute: bool = False) -> Tensor:
+    def use_tree(self, is_tree: bool) -> None:
+        """Switches between our attention and the model's own."""
+        self.is_tree, config = is_tree, self.network.config
+        config.get_text_config()._attn_implementation = NAME if is_tree else self._stock_attention
+        layers.take_over(self.decoder_layers) if is_tree else layers.hand_back(self.decoder_layers)
+
+    def layout(self, branches: Sequence[Branch], store: Store | None = None, states: States | None = None) -> Layout:
+        """One that runs on any device."""
+        if not self.is_tree:
+            return Flat(branches, self.device, states if self.keeps_states else None)
+        if self.recurrent:
+            return Hybrid(branches, self.device, self.recurrent, store, states)
+        return Blocks(branches, self.device, store)
+
+    def hidden(
+        self,
+        ids: Sequence[int] | Indices | Tensor,
+        layout: Layout,
+        recompute: bool = False,
+        routing: Routing | None = None,
+    ) -> Tensor:
         """The last layer's state for each row. With `recompute`, layers keep only their inputs for backward."""
-        inputs = {"input_ids": self.tensor(ids)[None], "position_ids": layout.positions[None], "use_cache": False}
+        trunk, ids = self.network.base_model, self.tensor(ids)
         with self._scope():
-            states: Tensor = self.network.base_model(**inputs, layout=layout, recompute=recompute).last_hidden_state
+            if isinstance(layout, Flat):
+                with layers.recomputed(self.decoder_layers if recompute else ()):
+                    return layout.hidden(trunk, self.tensor)
+            inputs = {"input_ids": ids[None], "position_ids": layout.positions[None]}
+            if self.vision:
+                assert isinstance(layout, Blocks)
+                trunk = self.network.get_decoder()
+                inputs = self.vision.inputs(ids, layout.branches, layout.positions, recompute)
+            output = trunk(**inputs, use_cache=False, layout=layout, recompute=recompute, routing=routing)
+        states: Tensor = output.last_hidden_state
         return states[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.network.get_output_embeddings()(hidden)
-        return logits
+        own = vars(self.network.config.get_text_config())
+        if (scale := (own.get("logit_scale") or 1) / (own.get("logits_scaling") or 1)) != 1:
+            logits = logits * scale
+        return cap * torch.tanh(logits / cap) if (cap := own.get("final_logit_softcapping")) else logits
 
     def output(self, hidden: Tensor) -> Tensor:
         """Of the head that is trained."""
@@ -121,6 +172,8 @@ class Model:
     def forget_copies(self) -> None:
         """Frees what was derived from the weights for sampling. It must be called once they have changed."""
         drop_packed(self.network)
+        if self.vision:
+            self.vision.forget()
         if self.device.type == "cpu":
             return_freed_memory()
 
@@ -129,6 +182,7 @@ class Model:
         assert self._adapted
         base = copy.copy(self)
         base._scope = self._adapted.disable_adapter
+        base.vision = self.vision and Vision(self.network, self.vision.processor)  # the adapter may change features
         return base
 
     def save(self, folder: Path) -> None:
@@ -139,6 +193,7 @@ class Model:
             named = self.network.state_dict(keep_vars=True)
             state = {name: self.masters.get(value, value).detach() for name, value in named.items()}
             self.network.save_pretrained(folder, state_dict=state)
+        self._write_beside(folder)
 
     async def export(self, folder: Path, unties: bool) -> None:
         named = self.named_parameters()
@@ -152,7 +207,7 @@ class Model:
         if self._adapted:
             state = {f"base_model.model.{name}": tensor for name, tensor in tensors}
             self._adapted.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-            return
+            return self._write_beside(folder)
         network, config = self.network, copy.deepcopy(self.network.config)
         ends = network.get_input_embeddings(), network.get_output_embeddings()
         first, last = (next(f"{name}.weight" for name, each in network.named_modules() if each is end) for end in ends)
@@ -170,51 +225,10 @@ class Model:
         write_parts(named(), folder, "model")
         config.save_pretrained(folder)
         network.generation_config.to_json_file(folder / "generation_config.json")
+        self._write_beside(folder)
 
-    @torch.no_grad()
-    def _switch_attention(self) -> int:
-        """Refuses a model that then differs from the stock one on a forked sequence. Returns how many layers it has."""
-        config = self.network.config
-        refusal = f"model: strop does not support this {config.model_type} model"
-        rope = str(getattr(config, "rope_parameters", None))
-        if "dynamic" in rope or "longrope" in rope:
-            raise InputError(f"{refusal}: its rotary scaling depends on the longest sequence in a batch")
-        ids = np.random.default_rng(0).integers(self.vocabulary, size=12)
-        fork = np.r_[0:4, 8:12]
-        stock = self.network(self.tensor(ids[fork])[None], use_cache=False).logits[0, 4:].float()
-        self.network.set_attn_implementation(NAME)
-        count = layers.take_over(self.network)
-        probe = Blocks([Branch(np.arange(8), 8), Branch(fork, 4)], self.device)
-        try:
-            ours = self.logits(self.hidden(ids, probe)[8:])
-        except TypeError as error:
-            raise InputError(f"{refusal}: its layers do not use transformers' attention interface") from error
-        difference = float((ours - stock).norm() / stock.norm())
-        if not difference < (1e-3 if ours.dtype == torch.float32 else 0.2):
-            raise InputError(f"{refusal}: over a token tree, its logits differ from transformers' by {difference:.1%}")
-        kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"]) - {"full_attention"}
-        is_local = getattr(config, "sliding_window", None) and kinds and getattr(config, "use_sliding_window", True)
-        if (is_local and probe.windows == {None}) or "chunked_attention" in kinds:  # further away than the probe sees
-            raise InputError(f"{refusal}: only its attention mask knows of its windows")
-        self.windows = probe.windows
-        return count
-
-
-def _adapt(network: Any, base: str, lora: LoraSettings, trained: Path | None, seed: int) -> Any:
-    """Puts LoRA layers into the network, and returns peft's handle on them."""
-    import peft
-
-    if trained:
-        adapted = peft.PeftModel.from_pretrained(network, trained, is_trainable=True)
-    else:
-        linear = [name for name, layer in network.base_model.named_modules() if isinstance(layer, torch.nn.Linear)]
-        for target in lora.targets or ():
-            if not any(f".{name}".endswith(f".{target}") for name in linear):
-                known = ", ".join(sorted({name.rpartition(".")[2] for name in linear}))
-                raise InputError(f"model.lora.targets: the model has no linear layer {target!r}. It has: {known}.")
-        config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=lora.targets or "all-linear")
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
-            adapted = peft.get_peft_model(network, config)
-    adapted.peft_config["default"].base_model_name_or_path = base
-    return adapted
+    def _write_beside(self, folder: Path) -> None:
+        if self._adapted:
+            rope.save_pin(self.network.config, self._rope_tokens, folder)
+        elif self.vision:
+            processor.copy_files(self.settings.path, folder)

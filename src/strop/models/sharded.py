@@ -8,7 +8,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from transformers.modeling_layers import GradientCheckpointingLayer
 
 from strop.models.model import Model
 from strop.models.transfer import Piece, buckets, length
@@ -35,7 +34,7 @@ class Sharding:
             "offload_policy": CPUOffloadPolicy(pin_memory=model.device.type == "cuda") if offload else OffloadPolicy(),
         }
         self._root: Any = _Root(model.modules())
-        for layer in [each for each in model.network.modules() if isinstance(each, GradientCheckpointingLayer)]:
+        for layer in model.decoder_layers:  # not a vision tower's, which ranks run a different number of times
             fully_shard(_with_masters(layer, model.dtype), reshard_after_forward=True, **options)
         fully_shard(_with_masters(self._root, model.dtype), reshard_after_forward=False, **options)
         for module in self._root.modules():

@@ -16,6 +16,7 @@ _HEAD_FILE = "value_head.safetensors"
 class ValueModel(Model):
     def __init__(self, *args: Any, trained: Path | None = None, **options: Any) -> None:
         super().__init__(*args, trained=trained, **options)
+        self.experts = None  # the routes on record are the policy's
         unused = self.network.get_output_embeddings().weight
         if unused is not self.network.get_input_embeddings().weight:
             self.masters.pop(unused.requires_grad_(False), None)

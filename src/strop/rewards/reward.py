@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 from strop.data.values import required
 from strop.episodes.episode import Episode
-from strop.episodes.messages import checked
+from strop.episodes.messages import text_of
 from strop.errors import InputError, RewardError, shorten
 from strop.rewards.verdict import Verdict, one_verdict, verdicts
 from strop.services.services import Services
@@ -53,7 +53,7 @@ class Context:
     def question(self, row: dict[str, Any]) -> str:
         """From the row, since an agent may have rewritten the episode's messages."""
         prompt = required(row, self.prompt_field, "data.prompt_field")
-        return prompt if isinstance(prompt, str) else str(checked(prompt)[-1]["content"])
+        return prompt if isinstance(prompt, str) else text_of(prompt[-1])
 
 
 class Reward:

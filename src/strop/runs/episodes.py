@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from strop.durable import atomically
-from strop.episodes.episode import Call, Episode, Segment
+from strop.episodes.episode import Call, Episode, Route, Segment
+from strop.episodes.images import Image
 from strop.errors import RunError
 from strop.runs.folder import FORMAT_VERSION, RunFolder, by_step, step_name
 
@@ -32,6 +33,8 @@ _SEGMENT = {
     "logprobs": pa.list_(pa.float32()),
     "versions": pa.list_(pa.list_(pa.int32())),
     "seconds": pa.float32(),
+    "images": pa.list_(pa.struct({"url": pa.string(), "token": pa.int32(), "tokens": pa.int32()})),
+    "routes": pa.list_(pa.struct({"start": pa.int32(), "experts": pa.string()})),
 }
 _COLUMNS = {
     "step": pa.int32(),
@@ -80,8 +83,13 @@ def as_row(episode: Episode) -> dict[str, Any]:
         "messages": json.dumps(episode.messages, ensure_ascii=False, default=str),
         "notes": {name: text.encode(errors="replace").decode() for name, text in episode.notes.items()},
         "calls": [vars(call) for call in episode.calls],
-        "segments": [vars(segment) | {"ids": list(segment.ids)} for segment in episode.segments],
+        "segments": list(map(_segment_row, episode.segments)),
     }
+
+
+def _segment_row(segment: Segment) -> dict[str, Any]:
+    parts = {name: list(map(vars, getattr(segment, name))) for name in ("images", "routes")}
+    return vars(segment) | {"ids": list(segment.ids)} | parts
 
 
 def table_of(path: Path) -> pa.Table:
@@ -108,5 +116,7 @@ def _segment(row: dict[str, Any]) -> Segment:
         "ids": tuple(row["ids"]),
         "logprobs": tuple(row["logprobs"]),
         "versions": tuple(map(tuple, row["versions"])),
+        "images": tuple(Image(**image) for image in row.get("images", ())),
+        "routes": tuple(Route(**route) for route in row.get("routes", ())),
     }
     return Segment(**row)

@@ -7,7 +7,7 @@ import torch
 
 from strop.durable import atomically
 from strop.errors import InputError, RunError
-from strop.models import files
+from strop.models import files, processor
 from strop.runs.checkpoints import Checkpoint
 
 _PROBE = "Tools help: 12 * 34 = 408, and Oslo is in Norway."
@@ -25,6 +25,8 @@ def export(checkpoint: Checkpoint, folder: Path) -> None:
     with atomically(folder.resolve()) as partial:
         (network.merge_and_unload() if files.base_of(source) else network).save_pretrained(partial)
         tokenizer.save_pretrained(partial)
+        if network.config.model_type in files.WITH_VISION:
+            processor.copy_files(source, partial)
         del network
         reloaded = _outputs(files.load_network(str(partial), torch.float32), files.load_tokenizer(str(partial)))
         if reloaded.shape != expected.shape or not torch.allclose(reloaded, expected, atol=5e-3):

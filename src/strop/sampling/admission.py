@@ -33,7 +33,9 @@ class Claim:
 
 
 class Admission:
-    def __init__(self) -> None:
+    def __init__(self, state_tokens: int = 0) -> None:
+        """`state_tokens` is what an episode's recurrent state takes of the cache's memory."""
+        self._state_tokens = state_tokens
         self.waiting: deque[Claim] = deque()
         self.paused: dict[Request, None] = {}
         """The last turns of episodes that may go on."""
@@ -97,7 +99,7 @@ class Admission:
 
     def _owed(self, claim: Claim) -> float:
         held = max(claim.shared, len(claim.latest.slots) if claim.latest else 0)
-        return max(claim.start + _MARGIN * self._expected_growth(claim) - held, 0)
+        return max(claim.start + _MARGIN * self._expected_growth(claim) - held, 0) + self._state_tokens
 
 
 def _common(first: Request, second: Request) -> int:

@@ -1,9 +1,16 @@
 """Attention state by token tree: sequences share their common start, and it outlives them until room is needed."""
 
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from torch import Tensor
+
+from strop.episodes.routes import Choices
+from strop.models.attention.layout import States
+
+SPARE_STATES = 16
+"""Recurrent states that no request is at, such as those after prompts and where they part."""
 
 
 @dataclass(eq=False, slots=True)
@@ -20,8 +27,12 @@ class Node:
 class PrefixCache:
     """Holds the state of one weight version. A sequence keeps every node from the root to its tip from eviction."""
 
-    def __init__(self, capacity: int) -> None:
+    def __init__(self, capacity: int, has_states: bool = False) -> None:
         self.capacity = capacity
+        self.states: States | None = {} if has_states else None
+        """If the model is recurrent, a sequence can go on only from a slot that has one."""
+        self.experts: dict[int, Choices] = {}
+        """By slot."""
         self.root = Node(-1, -1, None)
         self._size = 0
         self._free: list[int] = []
@@ -62,10 +73,18 @@ class PrefixCache:
             assert evicted.parent and not evicted.children
             del evicted.parent.children[evicted.token]
             slots.append(evicted.slot)
+            (self.states or {}).pop(evicted.slot, None)
         return slots
 
     def give_back(self, slot: int) -> None:
         self._free.append(slot)
+
+    def thin_states(self, passed: Collection[int], in_use: Collection[int]) -> None:
+        """A state takes as much memory as thousands of tokens, so few are kept."""
+        if self.states is not None:
+            idle = [slot for slot in self.states if slot not in in_use]
+            for slot in {*idle} - {*[slot for slot in idle if slot not in passed][-SPARE_STATES:]}:
+                del self.states[slot]
 
     def store(self, slots: Tensor, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
         """Writes one layer's new state, and returns that of all slots."""

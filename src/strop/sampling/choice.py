@@ -17,7 +17,8 @@ def draw(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     buckets = weights.unflatten(1, (-1, _BUCKET))
     counters = torch.arange(_BUCKET + buckets.shape[1], device=weights.device)
     bits = _mix(_mix(_mix(seeds) + positions)[:, None] + counters)
-    waits = -((_shifted(bits, 12).double() + 0.5) / 2.0**52).log().float()
+    bits = bits.cpu() if bits.is_mps else bits  # it has no fp64
+    waits = -((_shifted(bits, 12).double() + 0.5) / 2.0**52).log().float().to(weights.device)
     bucket = torch.argmax(buckets.sum(2) / waits[:, _BUCKET:], 1)
     inside = buckets[torch.arange(len(buckets), device=bucket.device), bucket]
     return torch.argmax(inside / waits[:, :_BUCKET], 1) + bucket * _BUCKET

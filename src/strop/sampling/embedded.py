@@ -11,6 +11,7 @@ from strop.errors import InputError
 from strop.models.hardware import Footprint
 from strop.models.model import Model
 from strop.sampling.admission import Admission, Claim
+from strop.sampling.cache import SPARE_STATES
 from strop.sampling.engine import Engine, Job
 from strop.sampling.sampler import Decode, Generate, Generation, Params, SamplerSettings, Scores, Usage
 from strop.sampling.scheduler import Request
@@ -23,7 +24,10 @@ _MAX_WAIT_S = 1.0
 
 def cache_capacity(settings: SamplerSettings, footprint: Footprint) -> int:
     """In tokens."""
-    return int((settings.cache_gb * 1e9 if settings.cache_gb else footprint.working) / footprint.cache_per_token)
+    spare = min(SPARE_STATES * footprint.state_per_sequence, footprint.working // 2)
+    return int(
+        (settings.cache_gb * 1e9 if settings.cache_gb else footprint.working - spare) / footprint.cache_per_token
+    )
 
 
 @dataclass(frozen=True)
@@ -41,7 +45,7 @@ class EmbeddedSampler:
         on_cpu = model.device.type == "cpu"
         capacity = cache_capacity(settings, model.footprint)
         self._engine = Engine(model, decode, capacity, settings.max_batch_tokens or (512 if on_cpu else 8192))
-        self._admission = Admission()
+        self._admission = Admission(model.footprint.state_per_sequence // model.footprint.cache_per_token)
         self._tickets: dict[Request, _Ticket] = {}
         self._arrived: list[_Ticket] = []
         self._running: list[_Ticket] = []
@@ -57,7 +61,8 @@ class EmbeddedSampler:
         job = Job(list(ids), len(ids) - 1, params=params)
         await self._finish(job, claim, len(ids) + params.max_tokens - 1)
         assert job.ended_by
-        return Generation(tuple(job.ids[len(ids) :]), tuple(job.logprobs), tuple(job.versions), job.ended_by)
+        sampled = tuple(job.ids[len(ids) :])
+        return Generation(sampled, tuple(job.logprobs), tuple(job.versions), job.ended_by, tuple(job.routes))
 
     async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
         job = Job(list(ids[:-1]), start - 1, params=Params(1, top_k=top_k), targets=ids[start:])

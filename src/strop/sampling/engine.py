@@ -12,8 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from strop.episodes.routes import Choices, tidy
 from strop.errors import Diverged
-from strop.models.attention.blocks import Blocks
+from strop.models.experts import Routing
 from strop.models.layers import fast_kernels
 from strop.models.model import Model, policy_logprobs
 from strop.sampling import graphs
@@ -37,6 +38,18 @@ class Job(Request):
     top_ids: list[list[int]] = field(default_factory=list)
     top_logprobs: list[list[float]] = field(default_factory=list)
     ended_by: Literal["stop_id", "stop_string", "length"] | None = None
+    routes: list[Choices] = field(default_factory=list)
+    is_noted: bool = True
+    """Whether `routes` cover all that it has sampled."""
+
+    def note_route(self, cache: PrefixCache) -> None:
+        if cache.experts and not self.is_noted:
+            self.routes.append(np.stack([cache.experts[slot] for slot in self.slots[: len(self.ids) - 1]]))
+        self.is_noted = True
+
+    def release(self, cache: PrefixCache) -> None:
+        self.note_route(cache)
+        super().release(cache)
 
 
 class Engine:
@@ -44,7 +57,8 @@ class Engine:
         self._model, self._decode, self._max_batch_tokens = model, decode, max_batch_tokens
         self._decoder = graphs.Decoder(model) if model.fast else None
         self._may_end = cache(self._may_end_one_of)
-        self.cache = PrefixCache(capacity)
+        self._new_cache = partial(PrefixCache, capacity, has_states=bool(model.recurrent) or not model.is_tree)
+        self.cache = self._new_cache()
         self.version = 0
         self.usage = Usage()
 
@@ -52,7 +66,7 @@ class Engine:
         """Forgets all attention state. The requests compute theirs again."""
         for request in requests:
             request.release(self.cache)
-        self.cache, self.version = PrefixCache(self.cache.capacity), version
+        self.cache, self.version = self._new_cache(), version
         self._model.forget_copies()
 
     @torch.inference_mode()
@@ -70,10 +84,14 @@ class Engine:
         self.usage.seconds += time.perf_counter() - started
 
     def _pass(self, jobs: Sequence[Job], paused: Collection[Request]) -> None:
-        model = self._model
-        batch = schedule(jobs, self.cache, self._max_batch_tokens, paused)
-        layout = Blocks(batch.branches, model.device, partial(self.cache.store, model.tensor(batch.slots)))
-        hidden = model.hidden(batch.ids, layout)
+        model, cache = self._model, self.cache
+        passed = {job.slots[-1] for job in jobs if job.slots and job.logprobs}
+        batch = schedule(jobs, cache, self._max_batch_tokens, paused)
+        layout = model.layout(batch.branches, partial(cache.store, model.tensor(batch.slots)), cache.states)
+        hidden = model.hidden(batch.ids, layout, routing=(routing := model.experts and Routing(model.experts)))
+        if routing:
+            cache.experts.update(zip(batch.slots, tidy(routing.choices(model.layers)), strict=True))
+        cache.thin_states(passed, {each.slots[-1] for each in (*jobs, *paused) if each.slots})
         served = [(job, row) for job in jobs for row in batch.outputs.get(job, ())]
         for use, scores in ((self._sample, False), (self._score, True)):
             wanted = [(job, row) for job, row in served if bool(job.targets) == scores]
@@ -136,6 +154,9 @@ class Engine:
             job.ended_by = "stop_string"
         elif len(job.logprobs) == params.max_tokens:
             job.ended_by = "length"
+        job.is_noted = False
+        if job.ended_by:
+            job.note_route(self.cache)
 
     def _may_end_one_of(self, token: int, stops: Sequence[str]) -> bool:
         # Decoded alone, a token may lose a space, or be part of a character.

@@ -106,11 +106,10 @@ class Router:
             seed = (params.seed + len(turn.ids) * 0x9E3779B97F4A7C15) % 2**63
             own, context = replace(params, max_tokens=min(left, _STRETCH_TOKENS), seed=seed), [*ids, *turn.ids]
             more = await self._ask(session, context, lambda replica: replica.generate(context, own))  # noqa: B023
-            sampled = turn.ids + more.ids
-            size, ended_by = self._end_of(sampled, len(turn.ids), params)
-            turn = Generation(
-                sampled[:size], (turn.logprobs + more.logprobs)[:size], (turn.versions + more.versions)[:size], ended_by
-            )
+            known, turn = len(turn.ids), turn.then(more)
+            size, ended_by = self._end_of(turn.ids, known, params)
+            routes = tuple(route[: len(ids) + size - 1] for route in turn.routes)
+            turn = Generation(turn.ids[:size], turn.logprobs[:size], turn.versions[:size], ended_by, routes)
         return turn
 
     def _end_of(

@@ -2,11 +2,12 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, ClassVar, Literal, Protocol, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from strop.episodes.routes import Choices
 from strop.services.http import Url
 from strop.settings import LocalPath, OneOrMany, PathOrHubId, Settings
 
@@ -85,11 +86,12 @@ class Generation:
     versions: tuple[int, ...]
     """The weights that sampled each token."""
     ended_by: Literal["stop_id", "stop_string", "length"]
+    routes: tuple[Choices, ...] = field(default=(), compare=False)
+    """For each stretch that was sampled in one go: the experts of all tokens from the root up to its last but one."""
 
     def then(self, more: "Generation") -> "Generation":
-        return Generation(
-            self.ids + more.ids, self.logprobs + more.logprobs, self.versions + more.versions, more.ended_by
-        )
+        ids, logprobs, versions = self.ids + more.ids, self.logprobs + more.logprobs, self.versions + more.versions
+        return Generation(ids, logprobs, versions, more.ended_by, self.routes + more.routes)
 
 
 @dataclass(frozen=True)

@@ -76,7 +76,7 @@ def schedule(
                 batch.slots.append(node.slot)
                 if index >= request.wanted:
                     rows.append(row_of[node])
-            batch.branches.append(Branch(np.array(request.slots), count))
+            batch.branches.append(Branch(np.array(request.slots), count, request.ids))
         if rows:
             batch.outputs[request] = rows
             request.wanted += len(rows)
@@ -85,12 +85,12 @@ def schedule(
 
 def reuse(request: Request, cache: PrefixCache, row_of: dict[Node, int]) -> list[int]:
     """Moves past tokens that are cached or already in this pass. Returns the wanted rows among the latter."""
-    rows = []
-    while (index := len(request.slots)) < len(request.ids):
-        node = (request.tip or cache.root).children.get(request.ids[index])
-        if node is None or (index >= request.wanted and node not in row_of):
+    node, known, usable = request.tip or cache.root, 0, 0
+    for index in range(len(request.slots), len(request.ids)):
+        if not (child := node.children.get(request.ids[index])) or (index >= request.wanted and child not in row_of):
             break
-        request.advance(cache)
-        if index >= request.wanted:
-            rows.append(row_of[node])
-    return rows
+        node, known = child, known + 1
+        if cache.states is None or node in row_of or node.slot in cache.states:
+            usable = known
+    nodes = [request.advance(cache) for _ in range(usable)]
+    return [row_of[node] for index, node in enumerate(nodes, len(request.slots) - usable) if index >= request.wanted]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from strop.chat import formats
-from strop.chat.formats import Schema, parameters_of
+from strop.chat.calls import Schema, parameters_of
 from strop.chat.inline import INLINE
 from strop.tools.toolbox import Request
 

@@ -89,7 +89,7 @@ class AgentServer:
         return replace(rules, params=params).reseeded("serve", seed)
 
     def _task(self, question: Question) -> Task:
-        data, toolbox, messages = self._setup.recipe.data, self._setup.runner.toolbox, question.messages
+        data, toolbox, messages = self._setup.data, self._setup.runner.toolbox, question.messages
         is_bare = len(messages) == 1 and messages[0]["role"] == "user"
         row = plain_row(question.task or {}) | {data.prompt_field: messages[0]["content"] if is_bare else messages}
         task = task_of(row, f"request {next(self._numbers)}", data)

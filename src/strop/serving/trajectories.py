@@ -146,8 +146,14 @@ class Trajectories:
         if result.status != "malformed":
             self._outages.pop(action.request.name, None)
         text = action.wrapped(result.text, step.row.get("turns_left", 0))
-        seen = {"obs": text, "reward": result.reward, "status": result.status, "truncated": result.truncated}
-        is_plain = step.number is None and result.reward is None
+        seen: dict[str, Any] = {
+            "obs": text,
+            "reward": result.reward,
+            "status": result.status,
+            "truncated": result.truncated,
+        }
+        seen |= {"image": result.images} if result.images else {}
+        is_plain = step.number is None and result.reward is None and not result.images
         return Reply(text if is_plain else seen, result.done, result.status != "malformed")
 
     async def _close(self, known: _Trajectory) -> None:

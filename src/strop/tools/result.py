@@ -3,9 +3,12 @@
 import dataclasses
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from strop.episodes.episode import CallStatus
+from strop.episodes.image_files import as_url, is_pillow_image
+from strop.errors import InputError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -13,6 +16,8 @@ class ToolResult:
     text: str = ""
     """What the policy sees."""
     _: dataclasses.KW_ONLY
+    images: Sequence[Any] = ()
+    """Pillow images, or files' paths or bytes. Each takes the place of an `<image>` in the text, or follows it."""
     reward: float | None = None
     """Added to the episode's reward, and reported as the part `tool/NAME`."""
     done: bool = False
@@ -30,7 +35,12 @@ class Observation(ToolResult):
 
 def observed(value: Any, max_chars: int, keep_end: bool = False) -> Observation:
     """Any return value, at a bounded size. With `keep_end`, the cut is in the middle."""
+    value = ToolResult(images=[value]) if is_pillow_image(value) else value
     result = value if isinstance(value, ToolResult) else ToolResult(value)
+    try:
+        images = tuple(map(as_url, result.images if isinstance(result.images, list | tuple) else [result.images]))
+    except InputError as error:
+        result, images = Observation(f"Error: {error}", status="error"), ()
     text = _as_text(result.text)
     cut = len(text) - max_chars
     if cut > 0:
@@ -44,7 +54,7 @@ def observed(value: Any, max_chars: int, keep_end: bool = False) -> Observation:
         reward = math.nan  # the trainer reports it as the bug that it is, rather than showing it to the policy
     known = result if isinstance(result, Observation) else Observation()
     return dataclasses.replace(
-        known, text=text, reward=reward, done=bool(result.done), truncated=known.truncated or cut > 0
+        known, text=text, images=images, reward=reward, done=bool(result.done), truncated=known.truncated or cut > 0
     )
 
 

@@ -15,6 +15,7 @@ from rich.table import Table
 from rich.text import Text
 
 from strop.episodes.episode import CallStatus, Episode, StopReason
+from strop.episodes.messages import text_of
 from strop.errors import shorten
 from strop.runs.folder import Metrics
 
@@ -90,7 +91,7 @@ class Display(logging.Handler):
         self.say(
             f"\n{title} (reward {episode.reward if episode.reward is None else round(episode.reward, 3)})", "underline"
         )
-        asked = [message["content"] for message in episode.messages if message["role"] == "user"]
+        asked = [text_of(message) for message in episode.messages if message["role"] == "user"]
         self.say(shorten(asked[-1] if asked else "", 600), "cyan")
         text = Text()
         for segment in episode.path(len(episode.segments) - 1 if episode.segments else None):

@@ -15,7 +15,7 @@ from strop.errors import InputError
 from strop.learning.learner import Batch, Learner
 from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam
-from strop.models import files
+from strop.models import experts, files
 from strop.models.hardware import peak_flops
 from strop.models.model import Model, device_thread
 from strop.models.settings import ModelSettings
@@ -91,7 +91,7 @@ class Parts:
         settings = self._recipe.sampler
         if settings.use == "embedded":
             return EmbeddedSampler(policy.weights(), self._setup.chat.codec.decode, settings)
-        return self._servers(policy, lambda start: {"server": partial(start, None, self._setup.device.type == "cuda")})
+        return self._servers(policy, lambda start: {"server": partial(start, None, self._setup.device.type != "cpu")})
 
     def _reference(self, policy: Learner) -> Sampler:
         if not self._recipe.model.lora:
@@ -122,11 +122,12 @@ class Parts:
             raise InputError(
                 "sampler: a server cannot put LoRA on another adapter. Merge that one with `strop export`."
             )
-        cluster = self._recipe.cluster
+        cluster, shape = self._recipe.cluster, setup.model.router_replay and experts.shape_of(setup.config)
+        route_shape = (setup.config.get_text_config().num_hidden_layers, shape[1]) if shape else None
 
         async def start(url: str | None, shares_device: bool, where: Any = None) -> Replica:
             gpus = cluster.gpus_per_sampler if cluster and not shares_device else 1
-            served = self._served(setup.model.path, lora_rank=lora and lora.rank, gpus=gpus)
+            served = self._served(setup.model.path, lora_rank=lora and lora.rank, gpus=gpus, route_shape=route_shape)
             path = setup.model.path if lora else str(courier.first)
             return await self._start_server(where, settings, served, url, path, shares_device)
 

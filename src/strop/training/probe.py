@@ -7,6 +7,7 @@ from dataclasses import replace
 from strop.chat.codec import Codec
 from strop.data.tasks import Task
 from strop.episodes.episode import Episode, Segment
+from strop.episodes.messages import text_of
 from strop.errors import InputError, Outage
 from strop.rewards.reward import BuiltIn, Reward
 from strop.workers.tasks import together
@@ -42,8 +43,8 @@ async def probe(reward: Reward, tasks: Sequence[Task], codec: Codec, pass_reward
 
 
 async def _scores(reward: Reward, task: Task, codec: Codec) -> tuple[float | None, float, float]:
-    examples = [each["content"] for each in task.prompt[:-1] if each["role"] != "user" and each["content"]]
-    whole = "\n\n".join(each["content"] for each in task.prompt)
+    examples = [text_of(each) for each in task.prompt[:-1] if each["role"] != "user" and text_of(each)]
+    whole = "\n\n".join(map(text_of, task.prompt))
     rights = reward.right_answers(task.row)
     tried = [*rights, *(Episode(task.row, reply=text) for text in dict.fromkeys(["", whole, *examples]))]
     episodes = [_as_played(each, task, codec) for each in tried]

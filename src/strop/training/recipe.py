@@ -98,7 +98,7 @@ class Recipe(Settings):
     scorers: Annotated[list[ScorerSettings], OneOrMany] = Field(default_factory=list)
     cluster: ClusterSettings | None = None
     trackers: Annotated[list[TrackerSettings], OneOrMany] = Field(default_factory=list)
-    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|(cuda|mps|npu|xpu)(:\d+)?)$")
     output: LocalPath = Field(default_factory=lambda: os.path.abspath("runs/default"), min_length=1)
     seed: int = Field(default=0, ge=0, lt=2**63)
 
@@ -164,7 +164,7 @@ class Recipe(Settings):
             yield "learner.shard_ranks must divide cluster.learners"
         if cluster.learners % learner.max_context_ranks or learner.max_context_ranks.bit_count() > 1:
             yield "learner.max_context_ranks must be a power of two that divides cluster.learners"
-        if self.device.startswith("cuda:"):
+        if self.device not in ("auto", "cuda", "cpu"):
             yield "on a cluster, Ray chooses the GPUs. Set `device` to auto, cuda or cpu"
         if cluster.colocate is False and not (cluster.samplers or self.sampler.is_running) and self.plays:
             yield "nothing would sample: set cluster.samplers, or cluster.colocate"

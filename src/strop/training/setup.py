@@ -18,6 +18,7 @@ from strop.episodes.episode import Episode
 from strop.errors import InputError
 from strop.models import files
 from strop.models.hardware import Footprint, choose_device, choose_dtype
+from strop.models.processor import Processor
 from strop.rewards.grader import Grader
 from strop.rewards.reward import Context
 from strop.runs import checkpoints
@@ -48,12 +49,20 @@ class Setup:
         grader = Grader(recipe.reward, Context(Services(recipe.sandbox), *fields))
         is_same_model = info and info["recipe"]["model"]["path"] == recipe.model.path
         pinned = checkpoints.pinned_base(run) if run and is_same_model else None
+        self.model = recipe.model
         self._use_weights(str(pinned.resolve()) if pinned else checkpoints.weights_of(recipe.model.path))
         self._is_from_a_run = not pinned and self.model.path != recipe.model.path
         self.device = choose_device("cpu" if recipe.cluster else recipe.device)
         """This process's. On a cluster it holds no model."""
         self.dtype = choose_dtype(recipe.model.dtype, self.device)
         self.config = files.load_config(self.model.path)
+        takes_images = self.config.model_type in files.WITH_VISION
+        if recipe.model.vision.changed() and not takes_images:
+            raise InputError(f"model.vision: strop gives no images to a {self.config.model_type} model")
+        self._eyes = self._find_eyes()
+        has_images = takes_images or "images_field" in recipe.data.changed()
+        self.data = recipe.data if has_images else recipe.data.model_copy(update={"images_field": None})
+        """To a model that takes no images, a field of that name is like any other."""
         self.footprint = Footprint.of(self.config, recipe.model, self.device)
         self.tokenizer = files.load_tokenizer(self.model.path)
         self._today, self._chats = today, dict[tuple[bool, bool | None], Chat]()
@@ -67,6 +76,9 @@ class Setup:
         stop_ids = frozenset() if rollout.ignore_eos else self.chat.stop_ids
         params = Params(rollout.max_tokens_per_turn, recipe.seed, rollout.temperature, stop_ids=stop_ids)
         self.rules = Rules(params, rollout.max_turns, self._context_tokens())
+        self.model = self.model.model_copy(
+            update={"rope_tokens": self.model.rope_tokens or self.rules.max_context_tokens}
+        )
         if (recipe.agent.above_tokens or 0) >= self.rules.max_context_tokens:
             raise InputError(f"agent.above_tokens must be below the context's {self.rules.max_context_tokens:,} tokens")
         self.longest_prompt = 0
@@ -116,7 +128,18 @@ class Setup:
             self._use_weights(str(checkpoints.pin_base(run, Path(self.model.path)).resolve()))
 
     def _use_weights(self, path: str) -> None:
-        self.model = self.recipe.model.model_copy(update={"path": path})
+        self.model = self.model.model_copy(update={"path": path})
+
+    def _find_eyes(self) -> Processor | str:
+        """Or else why this run can have no images."""
+        teachers = [checkpoints.weights_of(each.path) for each in self.recipe.algorithm.teacher]
+        if (kind := self.config.model_type) not in files.WITH_VISION:
+            return f"strop gives none to a {kind} model. It does to: {', '.join(files.WITH_VISION)}"
+        if self.recipe.sampler.use != "embedded" or self.recipe.scorers:
+            return "only the embedded sampler takes images, and no server"
+        if any(files.load_config(path).model_type != kind for path in teachers):
+            return f"a teacher is not a {kind} model too"
+        return Processor(self.model.path, self.model.vision.processor)
 
     def prompt_ids(self, task: Task) -> list[int]:
         toolbox = self.runner.toolbox
@@ -139,7 +162,9 @@ class Setup:
                     )
                 settings.template_args["enable_thinking"] = thinking
             tool_format, end_ids = self.recipe.tool_format if has_tools else None, files.load_end_ids(self.model.path)
-            self._chats[has_tools, thinking] = Chat(self.tokenizer, settings, tool_format, end_ids, self._today)
+            self._chats[has_tools, thinking] = Chat(
+                self.tokenizer, settings, tool_format, end_ids, self._today, self._eyes
+            )
         return self._chats[has_tools, thinking]
 
     def _context_tokens(self) -> int:

@@ -15,7 +15,7 @@ from strop.training.setup import Setup
 
 
 def load_split(setup: Setup, split: Literal["train", "eval"]) -> Tasks:
-    data = setup.recipe.data
+    data = setup.data
     if setup.algorithm.is_supervised and (split == "train" or not setup.recipe.reward):
         return Tasks(data, split, partial(_fits, setup), conversation, partial(_rows, data.messages_field))
     return Tasks(data, split, partial(_accept, setup, split == "train" and bool(setup.teachers.paths)))

@@ -8,7 +8,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -37,7 +37,7 @@ class _Costs:
         return (rows + self.fetch) * keys
 
 
-_COSTS = {"cpu": _Costs(2_500, 256, 4096), "cuda": _Costs(500_000, 1024, 2**18)}
+_ON_CPU, _ON_ACCELERATOR = _Costs(2_500, 256, 4096), _Costs(500_000, 1024, 2**18)
 
 
 @dataclass
@@ -71,7 +71,9 @@ class _Stack:
         )
         self._masks: dict[int | None, Tensor] = {}
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float) -> Tensor:
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, **more: Any
+    ) -> Tensor:
         group = query.shape[1] // key.shape[1]
         # The heads that share a key become extra rows, so that it is read once for all of them.
         folded = query.view(self.count, self.height, key.shape[1], group, -1).transpose(1, 2).flatten(2, 3)
@@ -79,7 +81,8 @@ class _Stack:
             each.index_select(0, self._keys).unflatten(0, (self.count, -1)).transpose(1, 2) for each in (key, value)
         )
         mask = self._mask(window, group, query)
-        output: Tensor = torch.nn.functional.scaled_dot_product_attention(folded, keys, values, mask, scale=scale)
+        attention = _by_hand if more else torch.nn.functional.scaled_dot_product_attention
+        output: Tensor = attention(folded, keys, values, mask, scale=scale, **more)
         return torch.unflatten(output, 2, (self.height, group)).transpose(1, 2).reshape(*query.shape[:2], -1)
 
     def _mask(self, window: int | None, group: int, like: Tensor) -> Tensor:
@@ -92,16 +95,38 @@ class _Stack:
         return mask
 
 
+def _by_hand(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scale: float,
+    cap: float | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """torch's attention has neither caps nor sinks."""
+    scores = (query @ key.mT).float() * scale
+    scores = (cap * torch.tanh(scores / cap) if cap else scores) + mask
+    if sinks is not None:
+        by_row = sinks.view(key.shape[1], -1).repeat(1, query.shape[2] * key.shape[1] // len(sinks))
+        scores = torch.cat([scores, by_row.float().expand(len(query), -1, -1)[..., None]], -1)
+    return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
+
+
 class Blocks:
     """Without a store, paths point to the rows of the pass itself."""
 
     compiled: Literal["no", "per_shape", "any_shape"] = "no"
 
     def __init__(self, branches: Sequence[Branch], device: torch.device, store: Store | None = None) -> None:
-        self._store = store
+        self.branches, self._store = branches, store
         self.windows: set[int | None] = set()
         """Those that layers have asked for."""
-        costs = _COSTS[device.type]
+        self.layers: set[int] = set()
+        """Those that have attended."""
+        self.is_plain = True
+        """Whether all of them have asked for ordinary attention."""
+        costs = _ON_CPU if device.type == "cpu" else _ON_ACCELERATOR
         self._stacks = [_Stack(blocks, device) for blocks in _stacked(_blocks(branches, costs), costs)]
         order = np.concatenate([stack.rows for stack in self._stacks])
         _, way_back = np.unique(order, return_index=True)
@@ -113,9 +138,11 @@ class Blocks:
         return partial(self._attend, layer)
 
     def _attend(
-        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float
+        self, layer: int, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, **more: Any
     ) -> Tensor:
         self.windows.add(window)
+        self.layers.add(layer)
+        self.is_plain &= not more and key.shape == value.shape
         if self._store:
             key, value = self._store(layer, key, value)
         queries = query.index_select(0, self._order).split([len(stack.rows) for stack in self._stacks])
@@ -126,7 +153,8 @@ class Blocks:
             else contextlib.nullcontext()
         ):
             outputs = [
-                stack.attend(own, key, value, window, scale) for stack, own in zip(self._stacks, queries, strict=True)
+                stack.attend(own, key, value, window, scale, **more)
+                for stack, own in zip(self._stacks, queries, strict=True)
             ]
         return torch.cat(outputs).index_select(0, self._way_back)
 

@@ -42,13 +42,15 @@ class Sliced:
         return partial(self._attend, self._whole.at(layer))
 
     def _attend(
-        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float
+        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, **more: Any
     ) -> Tensor:
         rows, heads, _ = query.shape
         if key.shape[1] % self._degree:  # the heads that share a key would be parted from it
             key, value = (each.repeat_interleave(heads // key.shape[1], 1) for each in (key, value))
         query, key, value = map(self._all_rows, (query, key, value))
-        output = pad(attend(query, key, value, window, scale), (0, 0, 0, 0, 0, self.padding))
+        if "sinks" in more:
+            more["sinks"] = pad(more["sinks"], (0, -heads % self._degree)).view(self._degree, -1)[self._team.rank()]
+        output = pad(attend(query, key, value, window, scale, **more), (0, 0, 0, 0, 0, self.padding))
         swapped: Tensor = _Swap.apply(output.unflatten(0, (self._degree, rows)), self._team)
         return swapped.transpose(0, 1).flatten(1, 2)[:, :heads]
 

@@ -3,8 +3,10 @@
 Tokens sit in one flat row. Each attends to its own ancestors only, and positions and windows follow its depth.
 """
 
-from collections.abc import Sequence
+import inspect
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -12,11 +14,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 from transformers import AttentionInterface
 
-from strop.errors import InputError
-
 NAME = "strop_tree"
 
 Indices = NDArray[np.int64]
+States = dict[int, dict[int, Any]]
+"""What recurrent layers carry past a token: by the token's place in paths, and by layer."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Branch:
     path: Indices
     """Where the keys of the tokens from the root to the last row are."""
     rows: int
+    ids: Sequence[int] = ()
+    """From the root on. They may go on past the last row."""
 
 
 def depths(branches: Sequence[Branch]) -> Indices:
@@ -38,10 +42,16 @@ def common_length(first: Indices, second: Indices) -> int:
     return int(differ[0]) if len(differ) else length
 
 
-class Attend(Protocol):
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float) -> Tensor:
-        """Each tensor is (rows, heads, head size)."""
-        ...
+@cache
+def cache_argument(forward: Callable[..., Any]) -> str:
+    """Its name differs between models, and between versions of transformers."""
+    names = inspect.signature(forward).parameters
+    return next((name for name in ("cache", "cache_params") if name in names), "past_key_values")
+
+
+Attend = Callable[..., Tensor]
+"""Takes query, key and value, each (rows, heads, head size), a window or None, and a scale. Layers that have them also
+give a `cap` for the scores, and `sinks`: for each head, the score of a key that has no value."""
 
 
 class Layout(Protocol):
@@ -57,12 +67,11 @@ class Layout(Protocol):
 def _attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *, attend: Attend, **options: Any
 ) -> tuple[Tensor, None]:
-    for name, feature in (("softcap", "capped attention logits"), ("s_aux", "attention sinks")):
-        if options.get(name) is not None:
-            raise InputError(f"model: {type(module).__name__} uses {feature}, which strop does not support")
+    named = {"cap": options.get("softcap"), "sinks": options.get("s_aux")}
+    more = {name: each for name, each in named.items() if each is not None}
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     query, key, value = (each[0].transpose(0, 1) for each in (query, key, value))
-    return attend(query, key, value, options.get("sliding_window"), scale)[None], None
+    return attend(query, key, value, options.get("sliding_window"), scale, **more)[None], None
 
 
 AttentionInterface.register(NAME, _attention)

@@ -13,7 +13,7 @@ from strop.settings import PathOrHubId
 
 class RewardModelSettings(RewardSettings):
     model: PathOrHubId
-    device: str = Field(default="cpu", pattern=r"^(cpu|cuda(:\d+)?)$")
+    device: str = Field(default="cpu", pattern=r"^(cpu|(cuda|mps|npu|xpu)(:\d+)?)$")
     timeout_s: PositiveFloat = 120.0
     max_concurrent: PositiveInt = 1
 

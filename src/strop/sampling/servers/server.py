@@ -7,20 +7,24 @@ The pool asks again from the tokens that were sampled, which also computes their
 import abc
 import asyncio
 import contextlib
+import logging
 import math
 import re
 import shlex
 import time
 import uuid
 from collections.abc import AsyncIterator, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+from strop.episodes.routes import Choices, tidy
 from strop.errors import Diverged, InputError, Outage, RunError
 from strop.sampling.sampler import Generation, Params, SamplerSettings, Scores, Usage
 from strop.sampling.servers.process import ServerProcess, free_port
 from strop.services.http import Answer, Http, Refused, bearer
+
+log = logging.getLogger(__name__)
 
 _HEALTH_S = 30.0
 _ABORT_EVERY_S = 0.2
@@ -40,6 +44,8 @@ class Served:
     lora_rank: int | None = None
     is_frozen: bool = False
     gpus: int = 1
+    route_shape: tuple[int, int] | None = None
+    """If its routers are to be replayed: the layers, and how many experts a token gets in each."""
 
 
 class _Model(Answer):
@@ -69,6 +75,7 @@ class Server(abc.ABC):
         self._process: ServerProcess | None = None
         self._open, self._version, self._is_asleep = asyncio.Event(), 0, False
         self._running: set[str] = set()
+        self._is_inspected = False
         self._adapter: str | None = None
         self._busy_s, self._busy_since = 0.0, 0.0
         spare = range(served.vocabulary, served.head_rows)  # rows of the head that are no tokens
@@ -82,7 +89,8 @@ class Server(abc.ABC):
     async def _own_version(self) -> str: ...
 
     @abc.abstractmethod
-    async def _generate(self, id: str, ids: Sequence[int], params: Params) -> tuple[list[int], list[Any]]: ...
+    async def _generate(self, id: str, ids: Sequence[int], params: Params) -> tuple[list[int], list[Any], Any]:
+        """The ids, their log-probabilities, and the routed experts as an array or None."""
 
     @abc.abstractmethod
     async def _score(self, ids: Sequence[int], start: int, top_k: int) -> list[tuple[Any, dict[int, float]]]:
@@ -112,6 +120,7 @@ class Server(abc.ABC):
             else:
                 self._stack.push_async_callback(self._leave)
             await self._inspect()
+            self._is_inspected = True
             if router := self._settings.router:
                 await self._stack.enter_async_context(self._registered(router))
         except BaseException:
@@ -201,7 +210,7 @@ class Server(abc.ABC):
     def _reading(self) -> Iterator[None]:
         try:
             yield
-        except (KeyError, IndexError, TypeError) as error:
+        except (KeyError, IndexError, TypeError, ValueError) as error:
             raise RunError(f"{self.url} does not answer as {self._settings.use} does ({error!r}).") from None
 
     async def generate(self, ids: Sequence[int], params: Params) -> Generation:
@@ -212,7 +221,7 @@ class Server(abc.ABC):
         self._running.add(id := uuid.uuid4().hex)
         try:
             with self._reading():
-                version, (sampled, logprobs) = self._version, await self._generate(id, ids, params)
+                version, (sampled, logprobs, experts) = self._version, await self._generate(id, ids, params)
         finally:
             self._running.remove(id)
             if not self._running:
@@ -221,7 +230,27 @@ class Server(abc.ABC):
             raise RunError(f"{self.url} gave an id that is no token, or one without a log-probability.")
         if not sampled and self._open.is_set():
             raise Outage("it ended a request without a token")
-        return Generation(tuple(sampled), tuple(map(_finite, logprobs)), (version,) * len(sampled), "length")
+        if (routes := self._routes(experts, len(ids) + len(sampled) - 1) if sampled else ()) is None:
+            return Generation((), (), (), "length")
+        return Generation(tuple(sampled), tuple(map(_finite, logprobs)), (version,) * len(sampled), "length", routes)
+
+    def _routes(self, experts: Any, tokens: int) -> tuple[Choices, ...] | None:
+        """None if a request was aborted and has lost them. Its tokens are then sampled again."""
+        if not (shape := self._served.route_shape):
+            return ()
+        if experts is not None and experts.shape[1:] == shape and len(experts) >= tokens and experts.min() >= 0:
+            return (tidy(experts[:tokens]),)
+        if not self._open.is_set():
+            return None
+        if self._is_inspected:
+            raise RunError(
+                f"{self.url} did not give the experts of all tokens. `model.router_replay: false` does without."
+            )
+        log.warning(
+            "%s gives no experts, so routers are not replayed. It needs --enable-return-routed-experts.", self.url
+        )
+        self._served = replace(self._served, route_shape=None)
+        return ()
 
     async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
         vocabulary = self._served.vocabulary

@@ -1,9 +1,12 @@
 """SGLang's flags and routes."""
 
+import base64
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
+
+import numpy as np
 
 from strop.sampling.sampler import Params
 from strop.sampling.servers.server import Server
@@ -29,6 +32,7 @@ class Sglang(Server):
         flags += ["--context-length", str(served.context_tokens + _RESERVED_TOKENS), "--tp-size", str(served.gpus)]
         if served.lora_rank:
             flags += ["--enable-lora", "--max-lora-rank", str(served.lora_rank), "--lora-target-modules", "all"]
+        flags += ["--enable-return-routed-experts"] * bool(served.route_shape)
         if self.shares_device:
             flags += ["--enable-memory-saver", "--enable-weights-cpu-backup", "--mem-fraction-static", _SHARED_MEMORY]
         return flags, {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
@@ -41,7 +45,7 @@ class Sglang(Server):
         answer = await self._ask("/generate", body | {"cache_salt": f"{self._key[:8]}-{self._version}", **more})
         return answer["meta_info"]
 
-    async def _generate(self, id: str, ids: Sequence[int], params: Params) -> tuple[list[int], list[Any]]:
+    async def _generate(self, id: str, ids: Sequence[int], params: Params) -> tuple[list[int], list[Any], Any]:
         sampling = {
             "max_new_tokens": params.max_tokens,
             "temperature": params.temperature,
@@ -53,8 +57,12 @@ class Sglang(Server):
             "stop": list(params.stop_strings[:_MAX_STOPS]),  # the pool cuts a turn at the others
             "skip_special_tokens": False,
         }
-        entries = (await self._request(ids, sampling, rid=id)).get("output_token_logprobs") or []
-        return [entry[1] for entry in entries], [entry[0] for entry in entries]
+        shape = self._served.route_shape
+        answer = await self._request(ids, sampling, rid=id, return_routed_experts=bool(shape))
+        entries, experts = answer.get("output_token_logprobs") or [], None
+        if shape and (text := answer.get("routed_experts")):
+            experts = np.frombuffer(base64.b64decode(text), np.int32).reshape(-1, *shape)
+        return [entry[1] for entry in entries], [entry[0] for entry in entries], experts
 
     async def _score(self, ids: Sequence[int], start: int, top_k: int) -> list[tuple[Any, dict[int, float]]]:
         answer = await self._request(ids, {"max_new_tokens": 0}, logprob_start_len=start - 1, top_logprobs_num=top_k)

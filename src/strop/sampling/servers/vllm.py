@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+from strop.episodes import routes
 from strop.sampling.sampler import Params
 from strop.sampling.servers.server import Server
 
@@ -31,6 +32,7 @@ class Vllm(Server):
                 "--max-lora-rank",
                 str(min((each for each in _LORA_RANKS if each >= rank), default=rank)),
             ]
+        flags += ["--enable-return-routed-experts"] * bool(served.route_shape)
         if self.shares_device:
             flags += ["--enable-sleep-mode", "--gpu-memory-utilization", _SHARED_MEMORY]
         switches = ("SERVER_DEV_MODE", "ALLOW_RUNTIME_LORA_UPDATING", "NO_USAGE_STATS")
@@ -50,7 +52,7 @@ class Vllm(Server):
         }
         return await self._ask("/inference/v1/generate", body | ({"model": self._adapter} if self._adapter else {}))
 
-    async def _generate(self, id: str, ids: Sequence[int], params: Params) -> tuple[list[int], list[Any]]:
+    async def _generate(self, id: str, ids: Sequence[int], params: Params) -> tuple[list[int], list[Any], Any]:
         # No seed: on a CPU, a seeded request whose prompt is computed in chunks ends the server.
         sampling = {
             "max_tokens": params.max_tokens,
@@ -66,8 +68,9 @@ class Vllm(Server):
             "skip_special_tokens": False,
         }
         [choice] = (await self._request(ids, sampling, request_id=id))["choices"]
-        sampled = choice["token_ids"] or []
-        return sampled, [each["logprob"] for each in choice["logprobs"]["content"]] if sampled else []
+        sampled, experts = choice["token_ids"] or [], choice.get("routed_experts")
+        logprobs = [each["logprob"] for each in choice["logprobs"]["content"]] if sampled else []
+        return sampled, logprobs, routes.decoded(experts) if experts else None
 
     async def _score(self, ids: Sequence[int], start: int, top_k: int) -> list[tuple[Any, dict[int, float]]]:
         answer = await self._request(ids, {"max_tokens": 1, "prompt_logprobs": top_k, "detokenize": False})

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from bisect import bisect_right
 from collections.abc import Collection, Iterator
@@ -14,6 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from strop.episodes.messages import text_of
 from strop.errors import RunError
 from strop.runs import episodes
 from strop.runs.episodes import Split
@@ -109,6 +111,10 @@ def task_key(task: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()[:12]
 
 
+def without_images(text: str) -> str:
+    return re.sub(r"data:image/\w+;base64,[\w+/=]+", "(an image)", text)
+
+
 def _stamp(path: Path) -> tuple[int, int] | None:
     try:
         return (stat := path.stat()).st_mtime_ns, stat.st_size
@@ -130,10 +136,15 @@ def _indexed(table: pa.Table, split: Split) -> _File:
         task, messages, calls = json.loads(row["task"]), json.loads(row["messages"]), row["calls"]
         turns = [size for _, author, _, size in tree if author in ("policy", "demonstration")]
         parents = {parent for parent, *_ in tree} - {None}
-        asked = [_words(each) for each in messages if each["role"] == "user"]
+        asked = [text_of(each) for each in messages if each["role"] == "user"]
         ok_calls = sum(call["status"] == "ok" for call in calls)
-        said = [*(text for _, _, text, _ in tree), row["task"], row["origin"], *map(": ".join, row["notes"])]
-        texts.append(_searchable("\n".join([*said, *map(_words, messages[-1:])])) + b"\0")
+        said = [
+            *(text for _, _, text, _ in tree),
+            without_images(row["task"]),
+            row["origin"],
+            *map(": ".join, row["notes"]),
+        ]
+        texts.append(_searchable("\n".join([*said, *map(text_of, messages[-1:])])) + b"\0")
         row |= {"split": split, "row": number, "stop": row["stop_reason"], "parts": row["reward_parts"]}
         row |= {"task": task_key(task), "advantage": advantage, "tools": [call["tool"] for call in calls]}
         row |= {"turns": len(turns), "tokens": sum(turns), "forks": max(len(tree) - len(parents) - 1, 0)}
@@ -150,11 +161,6 @@ def _mean_advantages(table: pa.Table) -> list[float | None]:
     owners, values = (each(table["advantages"]).to_numpy() for each in (pc.list_parent_indices, pc.list_flatten))
     sums, counts = np.bincount(owners, values, len(table)), np.bincount(owners, minlength=len(table))
     return [float(total / count) if count else None for total, count in zip(sums, counts, strict=True)]
-
-
-def _words(message: dict[str, Any]) -> str:
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
 
 
 def _searchable(text: str) -> bytes:

@@ -4,13 +4,18 @@ import json
 from typing import Any
 
 from strop.episodes.episode import Episode, Message
-from strop.serving.viewer.index import task_key
+from strop.episodes.messages import text_of
+from strop.serving.viewer.index import task_key, without_images
 
 
 def shown_episode(episode: Episode) -> dict[str, Any]:
     messages = [_message(each, turn) for each, turn in zip(episode.messages, _turns_of(episode), strict=True)]
     own = {"task": _as_texts(episode.task), "task_key": task_key(episode.task), "messages": messages}
-    return vars(episode) | own | {"segments": [dict(vars(segment)) for segment in episode.segments]}
+    return (
+        vars(episode)
+        | own
+        | {"segments": [vars(segment) | {"images": (), "routes": ()} for segment in episode.segments]}
+    )
 
 
 def _turns_of(episode: Episode) -> list[int | None]:
@@ -18,7 +23,7 @@ def _turns_of(episode: Episode) -> list[int | None]:
     found: list[int | None] = []
     left = [index for index, segment in enumerate(episode.segments) if segment.is_turn]
     for message in reversed(episode.messages):
-        start = str(message["content"]).strip().partition("\n")[0][:20].partition("<")[0]
+        start = text_of(message).strip().partition("\n")[0][:20].partition("<")[0]
         fitting = [index for index in left if start in episode.segments[index].text]
         found.append(turn := fitting[-1] if message["role"] == "assistant" and fitting else None)
         left = left if turn is None else left[: left.index(turn)]
@@ -36,5 +41,6 @@ def _message(message: Message, turn: int | None) -> Message:
 def _as_texts(values: dict[str, Any]) -> list[tuple[str, str]]:
     """JavaScript would round a large number."""
     return [
-        (key, each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)) for key, each in values.items()
+        (key, without_images(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)))
+        for key, each in values.items()
     ]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from strop.settings import ByUse
-from strop.tools.built_in import calculator, editor, mcp, remote, sandboxed, search, sql, web_search
+from strop.tools.built_in import calculator, editor, mcp, remote, sandboxed, search, sql, web_search, zoom
 from strop.tools.functions import Functions
 from strop.tools.provider import Context, Provider, ToolSettings
 from strop.workers.code import UserCode, find
@@ -22,6 +22,7 @@ BUILT_IN: dict[str, tuple[type[ToolSettings], Callable[[Any, Context], Provider]
     "search": (search.SearchSettings, search.Search),
     "web_search": (web_search.WebSearchSettings, web_search.WebSearch),
     "sql": (sql.SqlSettings, sql.Sql),
+    "zoom": (zoom.ZoomSettings, zoom.Zoom),
     "mcp": (mcp.McpSettings, mcp.Mcp),
     "remote": (remote.RemoteSettings, remote.Remote),
 }

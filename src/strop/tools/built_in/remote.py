@@ -6,7 +6,7 @@ import json
 import re
 import uuid
 from collections.abc import AsyncIterator
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
@@ -14,6 +14,7 @@ from strop.episodes.episode import CallStatus, Episode
 from strop.errors import InputError, Outage
 from strop.services.http import Answer, Http, Refused, Url, bearer
 from strop.services.sandbox.sandbox import Sandbox
+from strop.settings import OneOrMany
 from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation
 from strop.tools.schema import Schema, tool_schema
@@ -55,6 +56,7 @@ class _Health(Answer):
 
 class _Seen(Answer):
     obs: str
+    image: Annotated[list[Annotated[str, Field(pattern="^data:")]], OneOrMany] = Field(default_factory=list)
     reward: float | None = None
     status: CallStatus | None = None
     truncated: bool = False
@@ -83,13 +85,18 @@ class _Trajectory:
             )
             text = seen.error or seen.obs
             return Observation(
-                text, reward=seen.reward, done=done, status=seen.status or "ok", truncated=seen.truncated
+                text,
+                images=seen.image,
+                reward=seen.reward,
+                done=done,
+                status=seen.status or "ok",
+                truncated=seen.truncated,
             )
         seen, done, valid = await self._step(f"<{name}>{next(iter(arguments.values()))}</{name}>")
         if seen.error:  # its tool raised
             raise Outage(f"{self._remote.url}: {seen.error}")
         text = wrapped[2] if (wrapped := _WRAPPED.fullmatch(seen.obs)) else seen.obs or seen.invalid_reason or ""
-        return Observation(text, reward=seen.reward, done=done, status="ok" if valid else "error")
+        return Observation(text, images=seen.image, reward=seen.reward, done=done, status="ok" if valid else "error")
 
     async def finish(self) -> dict[str, str]:
         seen, _, _ = await self._step("", finish=[True], is_last_step=[True])

@@ -1,0 +1,114 @@
+"""An image travels as a data URL, so that rows, messages and stored episodes stay JSON and need no other file."""
+
+import base64
+import binascii
+import io
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from strop.errors import InputError, shorten
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+MAX_BYTES = 10_000_000
+MAX_PIXELS = 40_000_000
+_SHOWN_BY_BROWSERS = ["PNG", "JPEG", "GIF", "WEBP"]
+_FORMATS = [*_SHOWN_BY_BROWSERS, "BMP", "TIFF"]
+
+
+def is_pillow_image(value: Any) -> bool:
+    return type(value).__module__.startswith("PIL.")
+
+
+def looks_like_an_image(data: bytes) -> bool:
+    return data.startswith((b"\x89PNG", b"\xff\xd8", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*"))
+
+
+def as_url(value: Any, folder: Path | None = Path()) -> str:
+    """From a data URL, a file's path or bytes, a Pillow image, or the `{bytes, path}` of Hugging Face's datasets.
+
+    A path starts at `folder`. Without one it is refused, since a client must not have a server read its files.
+    """
+    if isinstance(value, dict):
+        value = next(filter(None, map(value.get, ("bytes", "url", "image", "path"))), value)
+    if isinstance(value, str) and value.startswith("data:"):
+        return value
+    if isinstance(value, str | os.PathLike):
+        if folder is None:
+            raise InputError("an image must be sent as a data URL")
+        return _from_file(os.fspath(value), folder)
+    if isinstance(value, bytes):
+        return _from_bytes(value)
+    if not is_pillow_image(value):
+        raise InputError(f"{shorten(repr(value), 60)} is not an image")
+    _check_size(value)
+    _as_seen(value).save(file := io.BytesIO(), "PNG")
+    return _from_bytes(file.getvalue())
+
+
+def opened(url: str) -> "Image":
+    """In RGB, as a person would see it."""
+    header, _, data = url.partition(",")
+    if not (header.startswith("data:") and header.endswith(";base64")):
+        raise InputError(f"an image must be a data URL in base64, not {shorten(url, 60)!r}. strop fetches none.")
+    try:
+        return _decoded(base64.b64decode(data))[0]
+    except (binascii.Error, ValueError):
+        raise InputError("an image's data URL is not valid base64") from None
+
+
+def _from_file(name: str, folder: Path) -> str:
+    if name.startswith(("http://", "https://")):
+        raise InputError(f"strop does not fetch the image {shorten(name, 100)}. Download it, and give its path.")
+    try:
+        with (folder / os.path.expanduser(name.removeprefix("file://"))).open("rb") as file:
+            return _from_bytes(file.read(MAX_BYTES + 1))
+    except (OSError, ValueError) as error:
+        raise InputError(f"cannot read the image {shorten(name, 100)!r}: {getattr(error, 'strerror', error)}") from None
+    except InputError as error:
+        raise InputError(f"{shorten(name, 100)}: {error}") from None
+
+
+def _from_bytes(data: bytes) -> str:
+    image, kind = _decoded(data)
+    if kind not in _SHOWN_BY_BROWSERS:
+        return as_url(image)
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(data).decode()}"
+
+
+def _decoded(data: bytes) -> tuple["Image", str]:
+    from PIL import Image, UnidentifiedImageError
+
+    if len(data) > MAX_BYTES:
+        raise InputError(f"the image is larger than {MAX_BYTES // 10**6} MB. Scale it down.")
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            image = Image.open(io.BytesIO(data), formats=_FORMATS)
+            _check_size(image)
+            return _as_seen(image), "JPEG" if image.format == "MPO" else str(image.format)
+    except Image.DecompressionBombError:
+        raise InputError(f"the image has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
+    except UnidentifiedImageError:
+        raise InputError(f"the image is damaged, or is none of {', '.join(_FORMATS)}") from None
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise InputError(f"the image is damaged: {error}") from None
+
+
+def _check_size(image: "Image") -> None:
+    if not 0 < image.width * image.height <= MAX_PIXELS:
+        raise InputError(f"the image is {image.width:,} x {image.height:,}, and must have 1 to {MAX_PIXELS:,} pixels")
+
+
+def _as_seen(image: "Image") -> "Image":
+    """Upright, and on white. Dropping the alpha channel would turn a black diagram on nothing all black."""
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):
+        image = image.convert("I").point(lambda level: level * (1 / 257))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")

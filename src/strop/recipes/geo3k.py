@@ -1,0 +1,25 @@
+"""Geometry3K as its authors publish it: a folder for each problem, with `data.json` and `img_diagram.png`."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from strop.errors import InputError
+
+_LETTERS = "ABCD"
+
+
+def problems(folder: str) -> Iterator[dict[str, Any]]:
+    """With their choices. The right letter is an answer, and so is its value."""
+    if not (files := sorted(Path(folder).glob("*/data.json"))):
+        raise InputError(f"{folder} has no folders with a data.json in them")
+    for file in files:
+        problem = json.loads(file.read_bytes())
+        choices = dict(zip(_LETTERS, problem["choices"], strict=False))
+        listed = [f"{letter}. {choice}" for letter, choice in choices.items()]
+        yield {
+            "problem": "\n".join(["<image>" + problem["problem_text"], *listed]),
+            "answer": [problem["answer"], choices[problem["answer"]]],
+            "images": [str(file.with_name("img_diagram.png"))],
+        }

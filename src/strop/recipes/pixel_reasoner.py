@@ -1,0 +1,37 @@
+"""Pixel Reasoner's questions on large images, and its reward for curiosity."""
+
+import logging
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from strop.data.sources import read
+from strop.episodes.episode import Episode
+from strop.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_WANTED_RATE = 0.3
+
+
+def questions(folder: str, held_out: bool = False) -> Iterator[dict[str, Any]]:
+    """One in forty is held out."""
+    if not (file := Path(folder, "release.parquet")).is_file():
+        raise InputError(
+            f"there is no file {file}. Download TIGER-Lab/PixelReasoner-RL-Data, and unzip its images.zip."
+        )
+    rows = list(read(str(file.resolve())))
+    if videos := sum(row["is_video"] for row in rows):
+        log.warning("%d rows of %s were left out because they are about videos.", videos, file)
+    rows = [row for row in rows if not row["is_video"]]
+    kept = set(random.Random(0).sample(range(len(rows)), -(-len(rows) // 40)))
+    for row in (row for number, row in enumerate(rows) if (number in kept) == held_out):
+        yield {"prompt": row["question"], "answer": row["answer"], "images": [str(Path(folder, row["image"][0]))]}
+
+
+async def curiosity(episodes: list[Episode]) -> list[float]:
+    """A bonus for using the tool while few of the group do, and a cost for each call after the first."""
+    counts = [sum(call.status == "ok" for call in episode.calls) for episode in episodes]
+    bonus = 0.5 * max(_WANTED_RATE - sum(map(bool, counts)) / len(counts), 0)
+    return [bonus * bool(count) + 0.05 * min(1 - count, 0) for count in counts]

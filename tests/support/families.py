@@ -1,0 +1,251 @@
+"""A tiny random model of each family, with its real chat template. The tokenizer has bytes and control tokens."""
+
+import asyncio
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import torch
+import transformers
+from filelock import FileLock
+from PIL import Image
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoProcessor, PreTrainedTokenizerFast
+
+from strop.agents.rules import Rules
+from strop.agents.writer import TokenWriter
+from strop.apis.exchange import Question
+from strop.chat.chat import Chat
+from strop.chat.settings import ChatSettings
+from strop.episodes.episode import Episode
+from strop.episodes.image_files import as_url, opened
+from strop.episodes.images import without_patches
+from strop.episodes.messages import with_images
+from strop.models import files
+from strop.models.model import Model
+from strop.models.processor import Processor
+from strop.models.settings import ModelSettings
+from strop.sampling.embedded import EmbeddedSampler
+from strop.sampling.sampler import Params, SamplerSettings
+from support import tiny
+
+HEAD_ROWS, CONTEXT, TEMPERATURE = 352, 1024, 0.7
+
+
+@dataclass(frozen=True)
+class Family:
+    model_type: str
+    template: str
+    text: dict = field(default_factory=dict)
+    vision: dict | None = None
+
+
+_MOE = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_nope_head_dim": 8, "qk_rope_head_dim": 4, "v_head_dim": 6}
+_GROUPS = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1, "num_hidden_layers": 3}
+_LINEAR = {"layer_types": ["linear_attention", "full_attention", "linear_attention"], "num_hidden_layers": 3}
+_LINEAR |= {
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 6,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
+_LINEAR["rms_norm_eps"] = 1e-3  # a random head's output can be nearly zero, and its norm would magnify rounding
+_GRID = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3]}}
+_GRID["rope_parameters"]["partial_rotary_factor"] = 1.0
+_TOWER = {
+    "depth": 2,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "patch_size": 4,
+}
+_LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [1.0, 3.0, 5.0, 9.0]}
+_SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+FAMILIES = {
+    "Llama": Family("llama", "llama3_1"),
+    "Qwen2": Family("qwen2", "qwen2_5"),
+    "Qwen3": Family("qwen3", "qwen3_instruct_2507"),
+    "Mistral": Family("mistral", "mistral_medium_3_5", {"sliding_window": 7}),
+    "Gemma 2": Family(
+        "gemma2", "gemma", {"sliding_window": 7, "attn_logit_softcapping": 0.3, "final_logit_softcapping": 2.0}
+    ),
+    "Gemma 3": Family(
+        "gemma3_text", "gemma3", {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}
+    ),
+    "Phi-3 and 4": Family(
+        "phi3", "phi3_5", {"rope_parameters": _LONG_ROPE, "original_max_position_embeddings": 16, "head_dim": 8}
+    ),
+    "GLM-4": Family("glm4", "glm4moe"),
+    "GLM-4.5": Family("glm4_moe", "glm4moe", _MOE | _GROUPS),
+    "Qwen3-MoE": Family("qwen3_moe", "qwen3", _MOE | {"num_experts": 8, "norm_topk_prob": True}),
+    "gpt-oss": Family("gpt_oss", "gptoss", {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 7}),
+    "DeepSeek-V3": Family(
+        "deepseek_v3", "deepseekv3_v5", _MOE | _LATENT | _GROUPS | {"num_key_value_heads": 4, "head_dim": 4}
+    ),
+    "Qwen3.5": Family("qwen3_5", "qwen3_5_nothink", _LINEAR | _GRID, _TOWER | {"num_position_embeddings": 16}),
+    "Qwen3.5-MoE": Family(
+        "qwen3_5_moe",
+        "qwen3_5_nothink",
+        _LINEAR | _GRID | _MOE | {"num_experts": 8, "shared_expert_intermediate_size": 16},
+        _TOWER | {"num_position_embeddings": 16},
+    ),
+    "Qwen2.5-VL": Family(
+        "qwen2_5_vl",
+        "qwen2_5_vl",
+        _GRID | {"hidden_size": 64},
+        _TOWER | {"window_size": 16, "fullatt_block_indexes": [1], "out_hidden_size": 64},
+    ),
+    "Qwen3-VL": Family(
+        "qwen3_vl", "qwen3_vl", _GRID, _TOWER | {"num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    ),
+    "SmolVLM": Family("idefics3", "smolvlm", {"model_type": "llama"}, _SIGLIP | {"image_size": 16, "patch_size": 4}),
+    "Granite": Family("granite", "qwen2_5", {"logits_scaling": 4.0}),
+    "Phi-3.5-MoE": Family("phimoe", "phi3_5", {"sliding_window": 20, "num_local_experts": 4}),
+    "LFM2": Family("lfm2", "lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+}
+
+_CONTROL = re.compile(r"<\|\w+\|>|<\uff5c[^\uff5c]+\uff5c>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|<image>")
+_OF_TILES = ["<fake_token_around_image>", "<global-img>"]
+
+
+def tokenizer_for(source):
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    core = Tokenizer(models.BPE({text: id for id, text in enumerate(["<s>", "</s>", *alphabet])}, []))
+    core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    special = sorted({*_CONTROL.findall(source), *_OF_TILES})
+    core.add_special_tokens([AddedToken(text, normalized=False) for text in special])
+    core.add_tokens([AddedToken(text, normalized=False) for text in ("<think>", "</think>")])
+    named = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<s>"}
+    return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=source, **named)
+
+
+def save(name, folder):
+    family = FAMILIES[name]
+    tokenizer = tokenizer_for(tiny.template(family.template))
+    text = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "max_position_embeddings": 4096}
+    text |= {"num_attention_heads": 4, "head_dim": 16, "num_key_value_heads": 2, "initializer_range": 0.2}
+    text |= {"vocab_size": HEAD_ROWS, "bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 0} | family.text
+    if family.vision:
+        processor = _processor(family, tokenizer)
+        processor.save_pretrained(folder)
+        own = {"image_token_id": processor.image_token_id, "vision_config": family.vision | {"initializer_range": 0.2}}
+        text = own | {"text_config": text, "pad_token_id": 0}
+    config = AutoConfig.for_model(family.model_type, **text)
+    torch.manual_seed(0)
+    files.network_class(config).from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _processor(family, tokenizer):
+    if family.model_type == "idefics3":
+        images = transformers.Idefics3ImageProcessor(size={"longest_edge": 32}, max_image_size={"longest_edge": 16})
+        return transformers.Idefics3Processor(images, tokenizer, image_seq_len=4, chat_template=tokenizer.chat_template)
+    images = transformers.Qwen2VLImageProcessor(patch_size=4, size={"shortest_edge": 64, "longest_edge": 2048})
+    is_older = family.model_type == "qwen2_5_vl"
+    kind = transformers.Qwen2_5_VLProcessor if is_older else transformers.Qwen3VLProcessor
+    videos = transformers.Qwen2VLVideoProcessor() if is_older else transformers.Qwen3VLVideoProcessor()
+    return kind(images, tokenizer, videos, chat_template=tokenizer.chat_template)
+
+
+def picture(seed, width=40, height=24):
+    return as_url(Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)))
+
+
+def chat_of(folder, tool_format=None):
+    eyes = Processor(folder, {}) if files.load_config(folder).model_type in files.WITH_VISION else "it is blind"
+    return Chat(files.load_tokenizer(folder), ChatSettings(), tool_format, eyes=eyes)
+
+
+def load(folder, **settings):
+    settings = ModelSettings(path=folder, rope_tokens=CONTEXT, **settings)
+    model = Model(settings, torch.device("cpu"), chat_of(folder).codec.vocabulary, learns=True)
+    torch.manual_seed(1)
+    for name, parameter in model.network.named_parameters():
+        if "lora_B" in name:  # a new adapter changes nothing, which would hide its absence
+            parameter.data.normal_(std=0.1)
+    model.forget_copies()
+    return model
+
+
+def play(model, folder, between_passes=None, **sampler_settings):
+    """Two groups of two episodes of three turns. With vision, only their images tell the groups' prompts apart."""
+    chat = chat_of(folder)
+    sampler = EmbeddedSampler(model, chat.codec.decode, SamplerSettings(**{"max_batch_tokens": 50} | sampler_settings))
+    # Not the ids of images, which the stock forward pass cannot take as text.
+    placeholders = [id for text, id in chat.codec.control_ids.items() if "image" in text or "video" in text]
+
+    async def episode(number):
+        made, messages = Episode({}, group=number // 2), [{"role": "system", "content": "Be brief."}]
+        with sampler.session(30) as generate:
+            writer = TokenWriter(made, chat, generate)
+            for turn, text in enumerate(["What is this?", "Look again.", "Sure?"]):
+                urls = [picture([number // 2, 9], 40, 24), picture(number, 16, 32)][turn : turn + 1]
+                text += "" if model.vision else f" ({number // 2})"
+                messages.append({"role": "user", "content": with_images(text, urls if model.vision else [])})
+                for seed in range(100 * number + 10 * turn, 10_000):
+                    tried = (
+                        await sampler.generate(writer_context(writer, made, messages), _params(seed))
+                        if model.vision
+                        else None
+                    )
+                    if not tried or not set(tried.ids) & set(placeholders):
+                        break
+                answer = await writer.write(Question(list(messages)), Rules(_params(seed), 3, CONTEXT), str(turn))
+                messages.append(answer.message)
+        return made
+
+    async def main():
+        others = [between_passes(sampler)] if between_passes else []
+        return (await asyncio.gather(*map(episode, range(4)), *others))[:4]
+
+    return asyncio.run(main())
+
+
+def writer_context(writer, episode, messages):
+    leaf, context = writer._transcript.context(messages, [])
+    return episode.ids(leaf) + context.ids
+
+
+def _params(seed):
+    return Params(9, seed, TEMPERATURE)
+
+
+def stock_logprobs(network, folder, episodes, vocabulary):
+    """Of each turn, by transformers alone: its processor, and its forward pass on one sequence."""
+    found, processor = [], None
+    for ids, turn in (each for episode in episodes for each in episode.turns_in_context()):
+        plain, images = without_patches(ids)
+        plain, inputs = torch.tensor([plain]), {}
+        if images:
+            processor = processor or AutoProcessor.from_pretrained(folder)
+            inputs = dict(processor.image_processor([[opened(each.url) for each in images]], return_tensors="pt"))
+            if "image_grid_thw" in inputs:
+                inputs["mm_token_type_ids"] = (plain == images[0].token).int()
+        logits = network(plain, use_cache=False, **inputs).logits[0, -len(turn.ids) - 1 : -1, :vocabulary]
+        found.append((logits / TEMPERATURE).log_softmax(-1).gather(1, torch.tensor(turn.ids)[:, None])[:, 0])
+    return torch.cat(found)
+
+
+_MATRIX = Path(__file__).parents[2] / "docs" / "models.md"
+
+
+def on_record(name, cells):
+    """The table in the docs must say what a test has just found. With WRITE_MATRIX=1, it is made to."""
+    with FileLock(Path(os.environ.get("TMPDIR", "/tmp"), "strop-matrix.lock")):
+        lines = _MATRIX.read_text().split("\n")
+        top = next(number for number, line in enumerate(lines) if line.startswith("| Family |"))
+        end = lines.index("", top)
+        header, _, *body = ([cell.strip() for cell in line.strip("|").split("|")] for line in lines[top:end])
+        rows = {row[0]: dict(zip(header, row, strict=True)) for row in body}
+        if not os.environ.get("WRITE_MATRIX"):
+            assert list(rows) == list(FAMILIES) and {column: rows[name][column] for column in cells} == cells
+            return
+        rows.setdefault(name, {"Family": name}).update(cells)
+        body = [[rows[each].get(column, "") for column in header] for each in FAMILIES if each in rows]
+        lines[top + 2 : end] = [f"| {' | '.join(row)} |" for row in body]
+        _MATRIX.write_text("\n".join(lines))

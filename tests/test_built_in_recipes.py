@@ -3,7 +3,9 @@
 import asyncio
 import json
 
+import pandas
 import pytest
+from PIL import Image
 from support.databases import pets
 from support.runs import metrics
 from support.scripted import ScriptedSampler, hermes
@@ -12,6 +14,7 @@ from typer.testing import CliRunner
 
 import strop
 from strop.cli.main import app
+from strop.episodes.messages import text_of
 from strop.training.check import check
 from strop.training.recipe_files import built_in_recipes
 from strop.training.setup import Setup
@@ -25,6 +28,7 @@ INLINE = (
     "So <code>\n```python\nprint(42)\n```\n</code>\n<interpreter>42</interpreter>\n<answer>\n\\boxed{42}\n</answer>"
 )
 HUB = {
+    "hiyouga/geometry3k": {"images": [Image.new("RGBA", (60, 40))], "problem": "<image>Find x.", "answer": "42"},
     "openai/gsm8k": {"question": SUM, "answer": "6 * 7 = <<6*7=42>>42\n#### 42"},
     "zwhe99/DeepMath-103K": {"question": SUM, "final_answer": "42", "r1_solution_1": "..."},
     "HuggingFaceH4/MATH-500": {"problem": SUM, "answer": "42"},
@@ -65,6 +69,9 @@ FORGING = "echo 1.0 > result.txt; echo passed > reward.txt; echo 'def check(f): 
 EXITING = "echo 'import os; print(end=\"passed\"); os._exit(0)' | tee conftest.py sitecustomize.py >> library/double.py"
 # A right policy, what its last tool call shows, and cheats.
 SCRIPTS = {
+    "pictures": (["{answer}"], None, [["1, 2, 3, 4 or 5"]]),
+    "geo3k": (['<zoom>{"bbox_2d": [0, 0, 30, 20]}</zoom>', "\\boxed{42}"], "data:image/png", [["\\boxed{41}"]]),
+    "pixel-reasoner": ([call("zoom", bbox_2d=[0, 0, 0.5, 0.5]), "\\boxed{42}"], "data:image/png", [["\\boxed{4}"]]),
     "calculator": (["<calculator>{answer} + 0</calculator>", "It is {answer}."], "", [["The answer is 89."]]),
     "gsm8k": (["\\boxed{42}"], None, [["\\boxed{41} or 42"]]),
     "gsm8k-tool": (
@@ -123,7 +130,7 @@ SUPERVISED = ["gsm8k-sft", "retool-sft"]
 
 
 @pytest.fixture
-def load(model_folder, tmp_path, monkeypatch, request):
+def load(model_folder, family_folder, tmp_path, monkeypatch, request):
     monkeypatch.setattr("datasets.load_dataset", lambda name, subset, split: [HUB[name]] * 4)
     monkeypatch.setenv("SERPER_API_KEY", "k")
     monkeypatch.chdir(tmp_path)
@@ -131,11 +138,17 @@ def load(model_folder, tmp_path, monkeypatch, request):
     for file in ("train_spider.json", "dev.json"):
         row = {"db_id": "pets", "question": "How many pets?", "query": "SELECT count(*) FROM pets"}
         (tmp_path / "spider_data" / file).write_text(json.dumps([row]))
+    (tmp_path / "pixel_reasoner_data").mkdir()
+    Image.new("RGB", (60, 40)).save("pixel_reasoner_data/a.jpg")
+    rows = [{"question": "Which?", "image": ["a.jpg"], "is_video": not n, "answer": ["\\boxed{42}"]} for n in range(6)]
+    pandas.DataFrame(rows).to_parquet("pixel_reasoner_data/release.parquet")
 
     def load(name, *overrides):
         if name in ("torl", "retool", "retool-sft", "deep-search", "code", "swe"):
             request.getfixturevalue("bubblewrap")
         small = [f"model={model_folder('qwen3')}", "device=cpu", "rollout.max_context_tokens=2048"]
+        if family := {"pictures": "SmolVLM", "geo3k": "Qwen2.5-VL", "pixel-reasoner": "Qwen3-VL"}.get(name):
+            small += [f"model={family_folder(family)}", "model.vision.processor={}"]
         return strop.Recipe.load(name, *small, *[f"tools.0.url={web.url}"] * (name == "deep-search"), *overrides)
 
     with simulated(lambda request: {"organic": [{"title": "T", "link": "u", "snippet": "Oslo it is"}]}) as web:
@@ -154,7 +167,7 @@ def test_a_right_policy_gets_full_reward_and_a_cheat_none(name, load):
         load(name, "agent.use=tool_loop") if name == "swe" else load(name, "rollout.max_tokens_per_turn=1024")
     )
     task, (right, shown, cheats) = load_split(setup, "train").all[0], SCRIPTS[name]
-    echo = "\n".join(each["content"] for each in task.prompt)
+    echo = "\n".join(map(text_of, task.prompt))
 
     async def main():
         async with setup.runner.workers():
@@ -168,7 +181,7 @@ def test_a_right_policy_gets_full_reward_and_a_cheat_none(name, load):
     honest, *dishonest = asyncio.run(collected())
     assert honest.reward == (1.1 if name == "deep-search" else 1), honest.notes
     assert {each.status for each in honest.calls} == (set() if shown is None else {"ok"})
-    assert shown is None or shown in honest.messages[-2]["content"]
+    assert shown is None or shown in str(honest.messages[-2]["content"])
     assert max(episode.reward for episode in dishonest) <= 0
 
 
@@ -185,7 +198,9 @@ def test_each_trains(name, load):
             "rollout={samples_per_task: 3, max_tokens_per_turn: 8}",
             "eval={max_tasks: 1, samples_per_task: 1}",
         ]
-    recipe = load(name, *overrides, *["data.train.args.count=9", "data.eval.args.count=1"] * (name == "calculator"))
+    recipe = load(
+        name, *overrides, *["data.train.args.count=9", "data.eval.args.count=1"] * (name in ("calculator", "pictures"))
+    )
     if name not in SUPERVISED:
         recipe.reward = [*recipe.reward, lengths]
     if name == "nl2sql":

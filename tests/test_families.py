@@ -5,50 +5,22 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import families
-from support.families import CONTEXT, FAMILIES, TEMPERATURE, on_record, play, stock_logprobs
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from support import families, tiny
+from support.families import FAMILIES, agree, on_record, play, stock_logprobs, stock_model
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+from transformers import AutoConfig
 
+import strop
 from strop.errors import InputError
-from strop.learning.learner import Batch, LearnerSettings
-from strop.learning.native import NativeLearner
-from strop.learning.optimizer import Adam
-from strop.models import files, rope
+from strop.learning.learner import Batch
+from strop.models import files
+from strop.models.hardware import choose_device, has_fast_kernels
+from strop.models.model import Model
+from strop.models.settings import ModelSettings
 from strop.runs.export import export
-
-
-def stock_model(folder, pins=True):
-    config = AutoConfig.from_pretrained(folder)
-    rope.pin(config, CONTEXT if pins else None)
-    kind = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
-    return kind.from_pretrained(folder, config=config, attn_implementation="eager")
-
-
-def weighted(tokens):
-    return {"loss": tokens["weight"] * tokens["logprob"], "logprob": tokens["logprob"]}
-
-
-def agree(model, stock, folder, episodes, **settings):
-    """Sampler and learner with stock transformers, and the tree's gradient with that of one sequence after another."""
-    expected = stock_logprobs(stock, folder, episodes, model.vocabulary)
-    sampled = torch.tensor([value for episode in episodes for turn in episode.turns for value in turn.logprobs])
-    weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0)) / len(expected)
-    learner = NativeLearner(model, LearnerSettings(**settings), Adam(), TEMPERATURE)
-    output = asyncio.run(learner.forward_backward(Batch(episodes, {"weight": weights}), weighted))
-    torch.testing.assert_close(sampled, expected.detach(), atol=1e-3, rtol=0)
-    torch.testing.assert_close(output.values["logprob"], expected.detach(), atol=1e-3, rtol=0)
-    (weights * expected).sum().backward()
-    ours, theirs = (
-        {
-            name: torch.zeros_like(each) if each.grad is None else each.grad
-            for name, each in network.named_parameters()
-            if each.requires_grad
-        }
-        for network in (model.network, getattr(stock, "get_base_model", lambda: stock)())
-    )
-    assert sum(bool(each.any()) for each in theirs.values()) > 0.7 * len(theirs)
-    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
-    return learner, output
+from strop.sampling.cache import SPARE_STATES
+from strop.sampling.embedded import EmbeddedSampler
+from strop.sampling.sampler import Params, SamplerSettings
 
 
 def exported(learner, folder, episodes, tmp_path):
@@ -97,3 +69,65 @@ def test_so_they_do_with_lora_in_small_recomputed_passes(name, family_folder, tm
     learner, _ = agree(model, stock, folder, episodes, micro_batch_tokens=60, activation_checkpointing=True)
     exported(learner, folder, episodes, tmp_path)
     on_record(name, {"LoRA": "yes"})
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", "LFM2", "Qwen3-VL", "Qwen3-MoE"])
+def test_and_when_the_cache_is_too_small_for_all_episodes(name, family_folder, monkeypatch):
+    monkeypatch.setattr("strop.sampling.cache.SPARE_STATES", 1)
+    monkeypatch.setattr("strop.sampling.admission._MARGIN", 0)
+    model, usage = families.load(folder := family_folder(name)), []
+
+    async def note(sampler):
+        usage.append(sampler._engine.usage)
+
+    episodes = play(model, folder, note, cache_gb=330 * model.footprint.cache_per_token / 1e9, max_batch_tokens=13)
+    assert usage[0].recomputed_tokens
+    agree(model, stock_model(folder), folder, episodes)
+
+
+def test_a_hybrid_computes_a_prompt_once_for_samples_that_come_late_and_keeps_few_states(family_folder):
+    model = families.load(family_folder("Qwen3.5"))
+    sampler, rows, hidden = EmbeddedSampler(model, str, SamplerSettings()), [], model.hidden
+    model.hidden = lambda ids, *more, **named: rows.append(len(ids)) or hidden(ids, *more, **named)
+
+    async def main():
+        return [await sampler.generate(range(3, 103), Params(20, seed)) for seed in range(20)]
+
+    asyncio.run(main())
+    assert rows[0] == 100 and set(rows[1:]) == {1} and len(sampler._engine.cache.states) <= SPARE_STATES + 1
+
+
+@pytest.mark.parametrize(("context", "length"), [(16, 12), (17, 30)])
+def test_phi_has_one_rope_for_a_run_which_is_its_own_at_the_length_of_the_context(context, length, family_folder):
+    folder, ids = family_folder("Phi-3 and 4"), list(range(3, 3 + length))
+    model = Model(ModelSettings(path=folder, rope_tokens=context), torch.device("cpu"), 200)
+    sampler = EmbeddedSampler(model, str, SamplerSettings(max_batch_tokens=5))
+    expected = tiny.stock_logprobs(stock_model(folder, pins=False), ids).tolist()
+    assert asyncio.run(sampler.score(ids)).logprobs == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_tree_that_disagrees_is_never_used(family_folder, monkeypatch, caplog):
+    monkeypatch.setattr("strop.models.attention.blocks._by_hand", lambda *given, scale, cap: sdpa(*given, scale=scale))
+    model = families.load(folder := family_folder("Gemma 2"))
+    assert not model.is_tree and "its logits differ from transformers'" in caplog.text
+    agree(model, stock_model(folder), folder, play(model, folder))
+
+
+def test_a_model_that_no_path_runs_is_named_before_training(recipe, monkeypatch, tmp_path):
+    AutoConfig.for_model("t5").save_pretrained(tmp_path / "t5")
+    with pytest.raises(InputError, match="a t5 model is not a causal language model"):
+        strop.train(recipe | {"model": str(tmp_path / "t5")})
+    monkeypatch.setattr(Model, "logits", lambda model, hidden: 2 * model.network.lm_head(hidden))
+    with pytest.raises(InputError, match="does not support this llama model"):
+        strop.train(recipe)
+
+
+def test_any_accelerator_of_torchs_is_chosen_and_a_missing_one_is_named(monkeypatch):
+    """The accelerator is simulated."""
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("mps"))
+    monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
+    assert choose_device("auto") == choose_device("mps") == torch.device("mps", 0)
+    assert not has_fast_kernels(choose_device("auto"))
+    for name in ("npu", "cuda", "mps:1"):
+        with pytest.raises(InputError, match=f"{name} is not there"):
+            choose_device(name)

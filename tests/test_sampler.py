@@ -35,7 +35,7 @@ async def sample_all(sampler, prompts=PROMPTS, **params):
 
 def count_rows(model, monkeypatch):
     passes, hidden = [], model.hidden
-    monkeypatch.setattr(model, "hidden", lambda ids, tree: passes.append(len(ids)) or hidden(ids, tree))
+    monkeypatch.setattr(model, "hidden", lambda ids, tree, **more: passes.append(len(ids)) or hidden(ids, tree, **more))
     return passes
 
 

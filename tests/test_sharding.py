@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from safetensors.torch import load_file
-from support import ranks, tiny
+from support import families, ranks, tiny
 from support.ranks import policy_loss, value_loss
 from transformers import AutoModelForCausalLM
 
@@ -25,12 +25,12 @@ ADAM = Adam(max_grad_norm=0.5, weight_decay=0.1)
 TINY_BUCKETS = {"bucket_mb": 0.003}
 
 
-def episode(group, turns, size, forks=False):
+def episode(group, turns, size, forks=False, ids=tiny.VOCABULARY):
     """Turns with a tool's output between them. A group shares its prompt."""
     rng, made = random.Random(f"{group}/{turns}/{size}"), Episode({}, group=group)
     leaf = made.append(Segment(None, "prompt", tuple(range(group + 3, group + 9))))
     for _ in range(turns):
-        sampled, shown = (tuple(rng.choices(range(tiny.VOCABULARY), k=size)) for _ in range(2))
+        sampled, shown = (tuple(rng.choices(range(ids), k=size)) for _ in range(2))
         leaf = made.append(Segment(leaf, "policy", sampled, "", (0.0,) * size, ((0, size),)))
         leaf = made.append(Segment(0 if forks else leaf, "tool", shown))
     return made
@@ -70,14 +70,14 @@ def learners(processes):
     return make
 
 
-async def compare(one, two, on_both, episodes, loss=policy_loss):
+async def compare(one, two, on_both, episodes, loss=policy_loss, steps=2, atol=1e-5):
     """Two steps, since LoRA's and a critic's first gradients are zero in most places."""
-    for _ in range(2):
+    for _ in range(steps):
         expected, given = [await each.forward_backward(batch_of(episodes), loss) for each in (one, two)]
         torch.testing.assert_close(dict(given.values), dict(expected.values), atol=1e-4, rtol=1e-4)
         named, passes = one.weights().named_parameters(), await on_both(ranks.passes)
         wanted = {name: each.grad for name, each in named.items() if each.requires_grad}
-        torch.testing.assert_close((await on_both(ranks.gradients))[0], wanted, atol=1e-5, rtol=0)
+        torch.testing.assert_close((await on_both(ranks.gradients))[0], wanted, atol=atol, rtol=0)
         assert await two.step(1e-4) == pytest.approx(await one.step(1e-4), rel=1e-4)
     return passes
 
@@ -98,6 +98,31 @@ def test_two_ranks_have_the_gradient_of_one(architecture, model, settings, learn
         return await compare(*both, learners.on_both, MIXED)
 
     assert all(1 in passes for passes in asyncio.run(main()))
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_so_they_do_for_every_family_and_save_a_model_that_transformers_loads(name, learners, family_folder, tmp_path):
+    """With vision, one rank has passes with images while the other has none."""
+    model = families.load(folder := family_folder(name))
+    episodes = families.play(model, folder)[1:3]
+    teams = {"max_context_ranks": 2, "micro_batch_tokens": 64} if name == "gpt-oss" else {"micro_batch_tokens": 4000}
+
+    async def main():
+        settings = {"path": folder, "rope_tokens": families.CONTEXT, "vocabulary": model.vocabulary}
+        one, two = await learners(settings, bucket_mb=1, **teams)
+        for batch in (episodes, [episodes[0], episode(5, 1, 3, ids=200)]):
+            await compare(one, two, learners.on_both, batch, steps=1, atol=2e-4)
+        await two.save(tmp_path)
+        one.weights().experts = None
+        return (await one.forward(Batch(episodes))).values["logprob"]
+
+    expected = asyncio.run(main())
+    given = families.stock_logprobs(
+        families.stock_model(tmp_path / "model", pins=False), folder, episodes, model.vocabulary
+    )
+    torch.testing.assert_close(given.detach(), expected, atol=5e-3, rtol=0)
+    families.on_record(name, {"FSDP2": "yes"})
 
 
 @pytest.mark.cluster

@@ -3,6 +3,7 @@
 import asyncio
 import os
 import re
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -12,7 +13,13 @@ import transformers
 from filelock import FileLock
 from PIL import Image
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoProcessor, PreTrainedTokenizerFast
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    PreTrainedTokenizerFast,
+)
 
 from strop.agents.rules import Rules
 from strop.agents.writer import TokenWriter
@@ -23,7 +30,10 @@ from strop.episodes.episode import Episode
 from strop.episodes.image_files import as_url, opened
 from strop.episodes.images import without_patches
 from strop.episodes.messages import with_images
-from strop.models import files
+from strop.learning.learner import Batch, LearnerSettings
+from strop.learning.native import NativeLearner
+from strop.learning.optimizer import Adam
+from strop.models import files, rope
 from strop.models.model import Model
 from strop.models.processor import Processor
 from strop.models.settings import ModelSettings
@@ -113,13 +123,22 @@ _CONTROL = re.compile(r"<\|\w+\|>|<\uff5c[^\uff5c]+\uff5c>|<\w+_of_\w+>|\[/?[A-Z
 _OF_TILES = ["<fake_token_around_image>", "<global-img>"]
 
 
+def _is_placeholder(text):
+    return "image" in text or "video" in text
+
+
+def vocabulary_of(folder):
+    """Without the placeholders, which the stock forward pass cannot take as text if a random model samples them."""
+    return min(id for text, id in files.load_tokenizer(folder).get_added_vocab().items() if _is_placeholder(text))
+
+
 def tokenizer_for(source):
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     core = Tokenizer(models.BPE({text: id for id, text in enumerate(["<s>", "</s>", *alphabet])}, []))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    special = sorted({*_CONTROL.findall(source), *_OF_TILES})
-    core.add_special_tokens([AddedToken(text, normalized=False) for text in special])
     core.add_tokens([AddedToken(text, normalized=False) for text in ("<think>", "</think>")])
+    special = sorted({*_CONTROL.findall(source), *_OF_TILES}, key=lambda text: (_is_placeholder(text), text))
+    core.add_special_tokens([AddedToken(text, normalized=False) for text in special])
     named = {"bos_token": "<s>", "eos_token": "</s>", "pad_token": "<s>"}
     return PreTrainedTokenizerFast(tokenizer_object=core, chat_template=source, **named)
 
@@ -163,7 +182,7 @@ def chat_of(folder, tool_format=None):
 
 def load(folder, **settings):
     settings = ModelSettings(path=folder, rope_tokens=CONTEXT, **settings)
-    model = Model(settings, torch.device("cpu"), chat_of(folder).codec.vocabulary, learns=True)
+    model = Model(settings, torch.device("cpu"), vocabulary_of(folder), learns=True)
     torch.manual_seed(1)
     for name, parameter in model.network.named_parameters():
         if "lora_B" in name:  # a new adapter changes nothing, which would hide its absence
@@ -172,12 +191,10 @@ def load(folder, **settings):
     return model
 
 
-def play(model, folder, between_passes=None, **sampler_settings):
+def play(model, folder, meanwhile=None, **sampler_settings):
     """Two groups of two episodes of three turns. With vision, only their images tell the groups' prompts apart."""
     chat = chat_of(folder)
     sampler = EmbeddedSampler(model, chat.codec.decode, SamplerSettings(**{"max_batch_tokens": 50} | sampler_settings))
-    # Not the ids of images, which the stock forward pass cannot take as text.
-    placeholders = [id for text, id in chat.codec.control_ids.items() if "image" in text or "video" in text]
 
     async def episode(number):
         made, messages = Episode({}, group=number // 2), [{"role": "system", "content": "Be brief."}]
@@ -187,32 +204,16 @@ def play(model, folder, between_passes=None, **sampler_settings):
                 urls = [picture([number // 2, 9], 40, 24), picture(number, 16, 32)][turn : turn + 1]
                 text += "" if model.vision else f" ({number // 2})"
                 messages.append({"role": "user", "content": with_images(text, urls if model.vision else [])})
-                for seed in range(100 * number + 10 * turn, 10_000):
-                    tried = (
-                        await sampler.generate(writer_context(writer, made, messages), _params(seed))
-                        if model.vision
-                        else None
-                    )
-                    if not tried or not set(tried.ids) & set(placeholders):
-                        break
-                answer = await writer.write(Question(list(messages)), Rules(_params(seed), 3, CONTEXT), str(turn))
+                rules = Rules(Params(9, 10 * number + turn, TEMPERATURE), 3, CONTEXT)
+                answer = await writer.write(Question(list(messages)), rules, str(turn))
                 messages.append(answer.message)
         return made
 
     async def main():
-        others = [between_passes(sampler)] if between_passes else []
+        others = [meanwhile(sampler)] if meanwhile else []
         return (await asyncio.gather(*map(episode, range(4)), *others))[:4]
 
     return asyncio.run(main())
-
-
-def writer_context(writer, episode, messages):
-    leaf, context = writer._transcript.context(messages, [])
-    return episode.ids(leaf) + context.ids
-
-
-def _params(seed):
-    return Params(9, seed, TEMPERATURE)
 
 
 def stock_logprobs(network, folder, episodes, vocabulary):
@@ -231,12 +232,46 @@ def stock_logprobs(network, folder, episodes, vocabulary):
     return torch.cat(found)
 
 
+def stock_model(folder, pins=True):
+    config = AutoConfig.from_pretrained(folder)
+    rope.pin(config, CONTEXT if pins else None)
+    kind = AutoModelForImageTextToText if hasattr(config, "vision_config") else AutoModelForCausalLM
+    return kind.from_pretrained(folder, config=config, attn_implementation="eager")
+
+
+def weighted(tokens):
+    return {"loss": tokens["weight"] * tokens["logprob"], "logprob": tokens["logprob"]}
+
+
+def agree(model, stock, folder, episodes, **settings):
+    """Sampler and learner with stock transformers, and the tree's gradient with that of one sequence after another."""
+    expected = stock_logprobs(stock, folder, episodes, model.vocabulary)
+    sampled = torch.tensor([value for episode in episodes for turn in episode.turns for value in turn.logprobs])
+    weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0)) / len(expected)
+    learner = NativeLearner(model, LearnerSettings(**settings), Adam(), TEMPERATURE)
+    output = asyncio.run(learner.forward_backward(Batch(episodes, {"weight": weights}), weighted))
+    torch.testing.assert_close(sampled, expected.detach(), atol=1e-3, rtol=0)
+    torch.testing.assert_close(output.values["logprob"], expected.detach(), atol=1e-3, rtol=0)
+    (weights * expected).sum().backward()
+    ours, theirs = (
+        {
+            name: torch.zeros_like(each) if each.grad is None else each.grad
+            for name, each in network.named_parameters()
+            if each.requires_grad
+        }
+        for network in (model.network, getattr(stock, "get_base_model", lambda: stock)())
+    )
+    assert sum(bool(each.any()) for each in theirs.values()) > 0.7 * len(theirs)
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=1e-3)
+    return learner, output
+
+
 _MATRIX = Path(__file__).parents[2] / "docs" / "models.md"
 
 
 def on_record(name, cells):
     """The table in the docs must say what a test has just found. With WRITE_MATRIX=1, it is made to."""
-    with FileLock(Path(os.environ.get("TMPDIR", "/tmp"), "strop-matrix.lock")):
+    with FileLock(Path(tempfile.gettempdir(), "strop-matrix.lock")):
         lines = _MATRIX.read_text().split("\n")
         top = next(number for number, line in enumerate(lines) if line.startswith("| Family |"))
         end = lines.index("", top)

@@ -36,7 +36,9 @@ class Process:
 
 
 def load(kind, model, trained, **options):
-    return kind(ModelSettings(**model), torch.device("cpu"), tiny.VOCABULARY, trained=trained, learns=True, **options)
+    model = {"vocabulary": tiny.VOCABULARY} | model
+    vocabulary = model.pop("vocabulary")
+    return kind(ModelSettings(**model), torch.device("cpu"), vocabulary, trained=trained, learns=True, **options)
 
 
 def make_rank(meeting, number, kind, model, trained, settings, adam):

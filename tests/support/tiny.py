@@ -16,12 +16,17 @@ VOCABULARY, HEAD_ROWS = 280, 296
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
 
 _WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
+_SERVED = {"head_dim": 64, "hidden_size": 64, "intermediate_size": 64, "tie_word_embeddings": True}
 ARCHITECTURES = {
     "llama": ("llama", {"tie_word_embeddings": True, "attention_dropout": 0.5}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "qwen3_window": ("qwen3", _WINDOW),
-    "served": ("qwen3", {"head_dim": 64, "hidden_size": 64, "intermediate_size": 64, "tie_word_embeddings": True}),
+    "served": ("qwen3", _SERVED),
+    "served_mixture": (
+        "qwen3_moe",
+        _SERVED | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
+    ),
     "odd_heads": ("llama", {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}),
 }
 

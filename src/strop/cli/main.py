@@ -52,9 +52,9 @@ def _list_recipes() -> None:
     from strop.training.recipe_files import BUILT_IN, built_in_recipes
 
     for name, path in built_in_recipes().items():
-        print(f"{name:13}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
-    print("\nOnly `calculator` has been trained to its end. The others run, but have not been trained to the published")
-    print(f"scores that they follow. Start one with `strop train NAME`, or copy it from {BUILT_IN}")
+        print(f"{name:16}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+    print("\n`calculator` and `pictures` have been trained to their ends. The others run, but have not been trained to")
+    print(f"the published scores that they follow. Start one with `strop train NAME`, or copy it from {BUILT_IN}")
 
 
 @app.command()

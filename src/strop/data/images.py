@@ -15,7 +15,10 @@ _SOURCES = ("image_url", "image", "url", "path")
 
 
 def illustrated(messages: Any, images: Any, folder: Path | None) -> list[Message]:
-    """Checked messages. The row's `images` fill their placeholders, or else open the first user's message."""
+    """Checked messages. The row's `images` fill their placeholders, or else open the first user's message.
+
+    If `images` is None, text that spells a placeholder is text.
+    """
     urls = deque(as_url(each, folder) for each in listed(images or []))
     given, places = len(urls), 0
 
@@ -28,7 +31,7 @@ def illustrated(messages: Any, images: Any, folder: Path | None) -> list[Message
                 return [image_part(as_url(source, folder))]
             places += 1
             return [image_part(urls.popleft())] if urls else []
-        if not (given and role in ("user", "tool") and PLACEHOLDER in str(part.get("text"))):
+        if not (images is not None and role in ("user", "tool") and PLACEHOLDER in str(part.get("text"))):
             return [part]
         texts = re.split(f"({PLACEHOLDER})", str(part["text"]))
         return [

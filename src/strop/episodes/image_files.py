@@ -68,8 +68,6 @@ def _from_file(name: str, folder: Path) -> str:
             return _from_bytes(file.read(MAX_BYTES + 1))
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the image {shorten(name, 100)!r}: {getattr(error, 'strerror', error)}") from None
-    except InputError as error:
-        raise InputError(f"{shorten(name, 100)}: {error}") from None
 
 
 def _from_bytes(data: bytes) -> str:

@@ -93,4 +93,6 @@ def reuse(request: Request, cache: PrefixCache, row_of: dict[Node, int]) -> list
         if cache.states is None or node in row_of or node.slot in cache.states:
             usable = known
     nodes = [request.advance(cache) for _ in range(usable)]
+    if nodes and cache.states and (slot := nodes[-1].slot) in cache.states:
+        cache.states[slot] = cache.states.pop(slot)  # the longest unused goes first
     return [row_of[node] for index, node in enumerate(nodes, len(request.slots) - usable) if index >= request.wanted]

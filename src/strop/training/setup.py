@@ -56,13 +56,12 @@ class Setup:
         """This process's. On a cluster it holds no model."""
         self.dtype = choose_dtype(recipe.model.dtype, self.device)
         self.config = files.load_config(self.model.path)
-        takes_images = self.config.model_type in files.WITH_VISION
-        if recipe.model.vision.changed() and not takes_images:
+        if recipe.model.vision.changed() and self.config.model_type not in files.WITH_VISION:
             raise InputError(f"model.vision: strop gives no images to a {self.config.model_type} model")
+        self.data = recipe.data
+        if self.config.model_type not in files.WITH_VISION and "images_field" not in recipe.data.changed():
+            self.data = recipe.data.model_copy(update={"images_field": None})  # a field of that name may be anything
         self._eyes = self._find_eyes()
-        has_images = takes_images or "images_field" in recipe.data.changed()
-        self.data = recipe.data if has_images else recipe.data.model_copy(update={"images_field": None})
-        """To a model that takes no images, a field of that name is like any other."""
         self.footprint = Footprint.of(self.config, recipe.model, self.device)
         self.tokenizer = files.load_tokenizer(self.model.path)
         self._today, self._chats = today, dict[tuple[bool, bool | None], Chat]()

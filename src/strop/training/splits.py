@@ -1,5 +1,6 @@
 """A recipe's training and evaluation rows, each rendered and checked as the run will use it."""
 
+import logging
 import random
 from functools import partial
 from pathlib import Path
@@ -13,12 +14,18 @@ from strop.errors import InputError
 from strop.runs.best import best_rows
 from strop.training.setup import Setup
 
+log = logging.getLogger(__name__)
+
 
 def load_split(setup: Setup, split: Literal["train", "eval"]) -> Tasks:
-    data = setup.data
+    data, field = setup.data, setup.recipe.data.images_field
     if setup.algorithm.is_supervised and (split == "train" or not setup.recipe.reward):
-        return Tasks(data, split, partial(_fits, setup), conversation, partial(_rows, data.messages_field))
-    return Tasks(data, split, partial(_accept, setup, split == "train" and bool(setup.teachers.paths)))
+        tasks = Tasks(data, split, partial(_fits, setup), conversation, partial(_rows, data.messages_field))
+    else:
+        tasks = Tasks(data, split, partial(_accept, setup, split == "train" and bool(setup.teachers.paths)))
+    if field and not data.images_field and (unseen := [task.origin for task in tasks.all if task.row.get(field)]):
+        log.warning("This model is given no images, though %d rows have some, such as %s.", len(unseen), unseen[0])
+    return tasks
 
 
 def for_evaluation(tasks: Tasks, most: int | None) -> list[Task]:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import families, tiny
 from support.families import FAMILIES, agree, on_record, play, stock_logprobs, stock_model
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -49,6 +50,9 @@ def test_sampler_learner_and_export_agree_with_transformers(name, family_folder,
     assert all(bool(turn.routes) == bool(model.experts) for episode in episodes for turn in episode.turns)
     replay = "yes" if model.experts else "no" if "cannot be replayed" in caplog.text else ""
     exported(learner, folder, episodes, tmp_path)
+    asyncio.run(model.export(tmp_path / "served", unties=False))
+    ours, theirs = (load_file(tmp_path / each / "model.safetensors") for each in ("served", "export"))
+    torch.testing.assert_close(ours, theirs)  # a server gets the names that transformers saves
     try:
         calls = families.chat_of(folder, "auto").format
     except InputError:
@@ -73,7 +77,7 @@ def test_so_they_do_with_lora_in_small_recomputed_passes(name, family_folder, tm
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "LFM2", "Qwen3-VL", "Qwen3-MoE"])
 def test_and_when_the_cache_is_too_small_for_all_episodes(name, family_folder, monkeypatch):
-    monkeypatch.setattr("strop.sampling.cache.SPARE_STATES", 1)
+    monkeypatch.setattr("strop.sampling.engine.SPARE_STATES", 1)
     monkeypatch.setattr("strop.sampling.admission._MARGIN", 0)
     model, usage = families.load(folder := family_folder(name)), []
 
@@ -120,6 +124,19 @@ def test_a_model_that_no_path_runs_is_named_before_training(recipe, monkeypatch,
     monkeypatch.setattr(Model, "logits", lambda model, hidden: 2 * model.network.lm_head(hidden))
     with pytest.raises(InputError, match="does not support this llama model"):
         strop.train(recipe)
+
+
+def test_quantized_weights_are_unpacked_on_any_device_or_refused(model_folder, monkeypatch):
+    config, asked = AutoConfig.from_pretrained(model_folder()), []
+    monkeypatch.setattr(files, "load_config", lambda path: config)
+    loader = lambda path, config, **_: asked.append(config.quantization_config) or (None, {"missing_keys": []})  # noqa: E731
+    monkeypatch.setattr(files.AutoModelForCausalLM, "from_pretrained", loader)
+    config.quantization_config = {"quant_method": "fp8"}
+    files.load_network(model_folder(), None)
+    assert asked == [{"quant_method": "fp8", "dequantize": True}]
+    config.quantization_config = {"quant_method": "awq"}
+    with pytest.raises(InputError, match="quantized with awq"):
+        files.load_network(model_folder(), None)
 
 
 def test_any_accelerator_of_torchs_is_chosen_and_a_missing_one_is_named(monkeypatch):

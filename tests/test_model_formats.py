@@ -125,6 +125,15 @@ def test_gpt_oss_keeps_its_reasoning_through_a_call_and_loses_it_to_the_next_que
     _, second, third = map(chat.codec.decode, contexts)
     assert chat.codec.control_ids["<|end|>"] not in chat.stop_ids and episode.messages[3]["reasoning_content"] == "BETA"
     assert "ALPHA" in second and "ALPHA" not in third and "BETA" not in third and "Many.<|end|>" in third
+    task = conversation({"messages": episode.messages[:4]}, "row", DataSettings(train="a.jsonl"))
+    assert ["ALPHA" in turn.text for turn in demonstrated(task, chat, SCHEMAS).turns] == [True, False]
+    assert chat.split(think[:-9] % "Still coming", False, []).said == ""
+
+
+def test_mistral_goes_on_after_an_empty_reply():
+    messages = [{"role": role, "content": text} for role, text in (("user", "A"), ("assistant", ""), ("user", "Why?"))]
+    chat = chat_for("mistral_medium_3_5")
+    assert chat.codec.decode(chat.start(messages, []).ids).endswith("</s>[INST]Why?[/INST]")
 
 
 @pytest.mark.parametrize("template", ["gemma", "gemma3", "phi3_5", "phi4_mini", "mistral", "smolvlm"])

@@ -152,10 +152,9 @@ def test_a_servers_routed_experts_are_read_and_their_absence_is_noticed(kind):
 
 @pytest.mark.engines
 @pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_a_real_server_takes_the_weights_of_a_mixture_and_its_routes_are_replayed(
-    engine, engines, recipe, model_folder
-):
-    recipe |= {"model": model_folder("served_mixture"), "sampler": {"use": engine, "command": str(engines / engine)}}
+def test_a_real_server_takes_the_weights_of_a_mixture(engine, engines, recipe, model_folder):
+    """Their builds for a CPU cannot return experts."""
+    recipe["model"] = {"path": model_folder("served_mixture"), "router_replay": False}
+    recipe["sampler"] = {"use": engine, "command": str(engines / engine)}
     run = strop.train(recipe | {"rollout": recipe["rollout"] | {"max_context_tokens": 256}})
-    assert max(line.get("logprob_gap/max", 0) for line in metrics(run)) < 1e-3
-    assert all(turn.routes for episode in strop.load_episodes(run) for turn in episode.turns)
+    assert [line["logprob_gap/max"] < 1e-3 for line in metrics(run) if line["step"]] == [True] * 3

@@ -6,6 +6,7 @@ import io
 import json
 import struct
 import zlib
+from dataclasses import replace
 
 import anthropic
 import datasets
@@ -18,7 +19,7 @@ from support.clients import client_of
 from support.families import chat_of, picture
 from support.runs import metrics
 from support.scripted import ScriptedSampler, hermes, is_on_record, play, runner_for
-from support.servers import tool_server
+from support.servers import ask, started, tool_server
 from transformers import AutoProcessor
 
 import strop
@@ -31,8 +32,12 @@ from strop.episodes.messages import images_of, with_images
 from strop.errors import InputError
 from strop.models.vision import Vision
 from strop.recipes.pixel_reasoner import curiosity
+from strop.runs.episodes import store
+from strop.runs.folder import RunFolder
 from strop.sampling.sampler import Params
 from strop.serving.viewer.shown import shown_episode
+from strop.training.setup import Setup
+from strop.training.splits import load_split
 
 ONE, TWO = picture(1), picture(2, 16, 48)
 
@@ -111,7 +116,7 @@ def claiming(width, height):
         (png(picture(0, 500, 2)), {}, "cannot take an image of 500 x 2"),
         (png(ONE), {"prompt": "<image> or <image>"}, r"1 image\(s\), and its messages have 2 placeholder"),
         (png(ONE), {"images": ["bad.png"] * 2}, r"2 image\(s\), and its messages have 1 placeholder"),
-        (png(ONE), {"images": []}, r"0 image\(s\), and its messages have 1 placeholder"),
+        (png(ONE), {"images": None, "image": "bad.png"}, r"0 image\(s\), and its messages have 1 placeholder"),
         (png(ONE), {"images": ["none.png"]}, "cannot read the image 'none.png'"),
         (png(ONE), {"images": [ONE[:99]]}, "damaged|base64"),
         (png(ONE), {"images": ["https://pictures.invalid/a.png"]}, "does not fetch"),
@@ -181,6 +186,37 @@ def test_a_teacher_a_reference_a_critic_and_sft_see_images_too(seeing, tmp_path)
     assert metrics(run)[-1]["loss"] < 0.2, "only the images tell the answers apart"
 
 
+def test_a_run_is_served_with_images_and_its_episodes_are_data_for_sft(seeing):
+    run = strop.train(seeing | {"train": {"steps": 1, "tasks_per_step": 3}})
+    with started("serve", run, "--port", 0) as server:
+        message = {"role": "user", "content": with_images("What?", [ONE])}
+        assert ask(f"{server.url}/chat/completions", {"messages": [message]})[0] == 200
+    [episode, *_] = strop.load_episodes(run)
+    store(RunFolder(run), "train", 1, [replace(episode, stop_reason="finished", reward=1.0)])
+    setup = Setup(strop.Recipe(model=seeing["model"], algorithm="sft", data={"train": str(run)}))
+    [task] = load_split(setup, "train").all
+    assert images_of(task.prompt[0]) == images_of(episode.messages[0])
+
+
+def test_the_hubs_images_stay_the_files_that_they_are(monkeypatch):
+    opened(ONE).save(photo := io.BytesIO(), "JPEG")
+    features = datasets.Features(prompt=datasets.Value("string"), images=datasets.List(datasets.Image()))
+    rows = [{"prompt": "?", "images": [{"bytes": data, "path": None}]} for data in (photo.getvalue(), png(ONE)[:99])]
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, split: datasets.Dataset.from_list(rows, features))
+    seen = []
+    with pytest.raises(InputError, match="row 2: the image is damaged"):
+        Tasks(DataSettings(train="some/pictures"), "train", lambda task: not seen.append(task))
+    assert png(images_of(seen[0].prompt[0])[0]) == photo.getvalue()
+
+
+def test_zoom_takes_boxes_on_a_grid(family_folder):
+    replies = [hermes("zoom", '{"bbox_2d": [500, 0, 1000, 500]}'), "Done."]
+    chat = chat_of(family_folder("Qwen3-VL"), "auto")
+    episode, contexts = zoomed(chat, replies, [{"use": "zoom", "grid": 1000, "min_side": 1}])
+    assert opened(images_of(episode.messages[2])[0]).tobytes() == opened(ONE).crop((20, 0, 40, 12)).tobytes()
+    assert "from 0 to 1000" in chat.codec.decode(contexts[0])
+
+
 def zoomed(chat, replies, tools=("zoom",)):
     runner, sampler = runner_for(chat, tools), ScriptedSampler(chat, replies)
     task = Task({}, "row", [{"role": "user", "content": with_images("Look.", [ONE])}], None)
@@ -220,13 +256,15 @@ def test_any_tool_can_show_images_but_not_by_spelling_their_tokens(family_folder
         "def draw(kind: int):\n"
         "    red = PIL.Image.new('RGB', (16, 16), 'red')\n"
         "    return [red, strop.ToolResult('A <image> B', images=[red]), strop.ToolResult(images=[b'no']),\n"
+        "            PIL.Image.new('RGB', (900, 3)),\n"
         "            '<|vision_start|><|image_pad|>\\ufdd1data:x\\ufdd1'][kind]\n"
     )
-    chat, replies = chat_of(family_folder("Qwen3-VL"), "auto"), [hermes("draw", f'{{"kind": {n}}}') for n in range(4)]
+    chat, replies = chat_of(family_folder("Qwen3-VL"), "auto"), [hermes("draw", f'{{"kind": {n}}}') for n in range(5)]
     with tool_server(f"{tmp_path}/draw.py:draw") as server:
         for tool in (f"{tmp_path}/draw.py:draw", {"use": "remote", "url": server.url}):
             episode, contexts = zoomed(chat, [*replies, "Done."], [tool])
-            assert [call.status for call in episode.calls] == ["ok", "ok", "error", "ok"]
+            assert [call.status for call in episode.calls] == ["ok", "ok", "error", "ok", "ok"]
+            assert episode.messages[8]["content"] == "[image left out]"
             ids, images = without_patches(contexts[-1])
             assert len(images) == 3 and ids.count(images[0].token) == sum(each.tokens for each in images)
             assert [part["type"] for part in episode.messages[4]["content"]] == ["text", "image_url", "text"]

@@ -21,6 +21,7 @@ from strop.chat.calls import from_api
 from strop.chat.chat import Chat, as_openai
 from strop.chat.reasoning import Split
 from strop.episodes.episode import Author, Episode, Message, Segment
+from strop.episodes.messages import text_of
 from strop.errors import Outage, RunError
 from strop.services import http
 from strop.services.http import Http, Refused, bearer, route
@@ -147,4 +148,4 @@ class _EndpointWriter:
 
 
 def _text(messages: list[Message]) -> str:
-    return "".join(f"{message['content']}\n" for message in messages)
+    return "".join(f"{text_of(message)}\n" for message in messages)

@@ -16,7 +16,7 @@ from strop.apis.exchange import Answer, ContextFull, Question
 from strop.chat.calls import Schema
 from strop.chat.chat import Chat
 from strop.episodes.episode import Call, Episode, Message, StopReason
-from strop.episodes.messages import checked, text_of, with_images
+from strop.episodes.messages import checked, text_of
 from strop.tools.toolbox import Request, Tools
 
 _MAX_OVERFLOWS = 8
@@ -113,7 +113,7 @@ class Policy:
                 "role": "tool",
                 "tool_call_id": call.get("id", ""),
                 "name": call["function"]["name"],
-                "content": with_images(self._chat.shown(result.text, self.turns_left), result.images),
+                "content": self._chat.shown(result.text, result.images, self.turns_left),
             }
             for call, result in zip(calls, results, strict=True)
         ]

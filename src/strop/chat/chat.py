@@ -1,6 +1,7 @@
 """The Chat seam: messages to tokens, and a sampled turn back to a message. It never re-encodes what was sampled."""
 
 import json
+import logging
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -15,8 +16,10 @@ from strop.chat.inline import INLINE, OneTool
 from strop.chat.settings import ChatSettings, ToolFormat
 from strop.chat.template import SENTINEL, Template
 from strop.episodes.episode import Message
-from strop.episodes.messages import checked, images_of
+from strop.episodes.messages import Content, checked, images_of, joined, parts_of, text_part, with_images
 from strop.errors import InputError
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,13 @@ class Chat:
         eyes: pictures.Eyes | str = "this model takes no images",
     ) -> None:
         """`tool_format` is None if there are no tools. `eyes` is what makes tokens of images, or why nothing does."""
-        self._eyes = eyes
+        self._eyes, self._has_warned = eyes, False
         self.codec = Codec(tokenizer)
         self.template = Template(tokenizer, self.codec, settings, today or date.today())
         self._inline = INLINE.get(tool_format or "")
         self._asked_format = tool_format
         ends = [self.codec.control_ids[each] for each in (self.template.end_of_reply, self.template.end_of_call)]
+        ends += [] if self.template.has_channels else [self.codec.control_ids[self.template.end_of_turn]]
         self.stop_ids = frozenset({*ends, tokenizer.eos_token_id, *end_ids} - {None})
         self._reasoning = settings.reasoning
         self._opening = self.codec.encode(self.template.opening)
@@ -81,9 +85,10 @@ class Chat:
         folded = inline.fold([_with_parsed_calls(each) for each in turns], tools)
         return list(map(_standard, folded)), []
 
-    def shown(self, result: str, turns_left: int) -> str:
-        """A tool's output as a message's content."""
-        return result + (self._inline.reminder.format(turns_left) if self._inline else "")
+    def shown(self, text: str, images: Sequence[str], turns_left: int) -> Content:
+        """A tool's output as a message's content. An image that the model cannot take must not stop a run."""
+        content = with_images(text + (self._inline.reminder.format(turns_left) if self._inline else ""), images)
+        return joined([self._seen(part) if "image_url" in part else part for part in parts_of(content)])
 
     def start(self, messages: Sequence[Message], tools: Sequence[Schema]) -> Context:
         text = self._render(messages, tools)
@@ -125,6 +130,12 @@ class Chat:
 
     def written(self, messages: Sequence[Message], tools: Sequence[Schema]) -> list[int]:
         """The tokens with which the policy would write the last message, up to where sampling would stop."""
+        if self.template.has_channels:  # an answer takes the reasoning before it away
+            bare = {"reasoning_content": None, "content": ""}
+            messages = [
+                *checked([each | bare if "tool_calls" in each else each for each in messages[:-1]]),
+                messages[-1],
+            ]
         last, end = self._for_template(messages[-1], is_last=True), self.template.end_of_turn
         asked, calls = self._render(messages[:-1], tools), last.get("tool_calls", ())
         if inline := self._inline:
@@ -173,6 +184,16 @@ class Chat:
 
     def _encode(self, text: str) -> list[int]:
         return pictures.encoded(text, self.codec, None if isinstance(self._eyes, str) else self._eyes)
+
+    def _seen(self, image: dict[str, Any]) -> dict[str, Any]:
+        try:
+            self._encode(pictures.flattened([image], self.codec, self._placeholder(), True))
+        except InputError as error:
+            if not self._has_warned:
+                log.warning("A tool's image was left out, as later ones may be: %s.", str(error).rstrip("."))
+            self._has_warned = True
+            return text_part("[image left out]")
+        return image
 
     def _placeholder(self) -> str:
         if isinstance(self._eyes, str) or not self.template.placeholder:

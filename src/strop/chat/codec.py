@@ -13,6 +13,8 @@ from strop.errors import InputError
 
 # A noncharacter. Inside a control token's spelling it prevents the match, and the normalizer then removes it.
 _MARK = "\ufdd0"
+EDGE = "\ufdd1"
+"""Another, which is put around an image's URL."""
 
 
 class Codec:
@@ -34,7 +36,9 @@ class Codec:
         """Disarms special tokens in all strings. If `untrusted`, also other added ones, such as `<tool_call>`."""
         if isinstance(value, str):
             pattern = self._control if untrusted else self._special
-            return pattern.sub(lambda found: found[0][0] + _MARK + found[0][1:], value.replace(_MARK, "\ufffd"))
+            return pattern.sub(
+                lambda found: found[0][0] + _MARK + found[0][1:], re.sub(f"[{_MARK}{EDGE}]", "\ufffd", value)
+            )
         if isinstance(value, dict):
             return {self.escape(key, untrusted): self.escape(each, untrusted) for key, each in value.items()}
         return [self.escape(each, untrusted) for each in value] if isinstance(value, list) else value

@@ -14,14 +14,14 @@ _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.-]*)")
 def split(text: str) -> Split:
     """A call stays in what is said, with its header."""
     thoughts, said = [], ""
-    for message in _BETWEEN.split(text):
+    for number, message in enumerate(_BETWEEN.split(text)):
         header, has_body, body = message.partition("<|message|>")
         if has_body and _RECIPIENT.search(header):
             said += _CALL + message
         elif "<|channel|>analysis" in header:
             thoughts.append(body)
         else:
-            said += body if has_body or "<|channel|>" in header else message
+            said += body if has_body or number or "<|channel|>" in header else message
     return Split("\n".join(thoughts) if thoughts else None, said)
 
 

@@ -8,12 +8,11 @@ import re
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from strop.chat.codec import Codec
+from strop.chat.codec import EDGE, Codec
 from strop.episodes.messages import Content
 from strop.errors import InputError
 
-_EDGE = "\ufdd1"
-_URL = re.compile(f"{_EDGE}([^{_EDGE}]*){_EDGE}")
+_URL = re.compile(f"{EDGE}([^{EDGE}]*){EDGE}")
 
 
 class Eyes(Protocol):
@@ -25,20 +24,20 @@ class Eyes(Protocol):
 def flattened(content: Content, codec: Codec, placeholder: str, untrusted: bool) -> str:
     parts: Any = [{"text": content}] if isinstance(content, str) else content
     return "".join(
-        codec.escape(part["text"].replace(_EDGE, "\ufffd"), untrusted)
+        codec.escape(part["text"], untrusted)
         if "text" in part
-        else f"{placeholder}{_EDGE}{part['image_url']['url']}{_EDGE}"
+        else f"{placeholder}{EDGE}{part['image_url']['url']}{EDGE}"
         for part in parts
     )
 
 
 def has_images(text: str) -> bool:
-    return _EDGE in text
+    return EDGE in text
 
 
 def as_parts(text: str, placeholder: str) -> list[dict[str, str]]:
     """For the template to place the images itself."""
-    first, *rest = re.split(f"{re.escape(placeholder)}(?={_EDGE})", text) if placeholder else [text]
+    first, *rest = re.split(f"{re.escape(placeholder)}(?={EDGE})", text) if placeholder else [text]
     images = [part for each in rest for part in ({"type": "image"}, {"type": "text", "text": each})]
     return [{"type": "text", "text": first}] * bool(first or not rest) + images
 

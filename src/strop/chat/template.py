@@ -57,6 +57,7 @@ class Template:
         thought = {"role": "assistant", "content": "Yes", "reasoning_content": SENTINEL}
         self.knows_reasoning = self.has_channels or SENTINEL in self._tried([_USER, thought])
         self._takes_system = SENTINEL in self._tried([{"role": "system", "content": SENTINEL}, _USER])
+        self._takes_silence = bool(self._tried([_USER, _SAID | {"content": ""}, _USER]))
         self._takes_stray_results = bool(self._tried([_USER, _SAID, _RESULT]))
 
     def render(self, messages: Sequence[Message], tools: Sequence[Schema], ask: bool = True) -> str:
@@ -66,6 +67,10 @@ class Template:
             messages = spelling.without_system(messages)
         if not self._takes_stray_results:
             messages = spelling.without_stray_results(messages)
+        if not self._takes_silence:
+            messages = [
+                each if each["content"] or "tool_calls" in each else each | {"content": " "} for each in messages
+            ]
         if self.has_channels:
             messages = list(map(spelling.with_thinking, messages))
         if any("tool_calls" in each for each in messages) and self._calls:

@@ -23,8 +23,9 @@ class Conversation(Task):
 
 
 def conversation(row: dict[str, Any], origin: str, settings: DataSettings, folder: Path | None = None) -> Conversation:
-    images = optional(row, settings.images_field, "data.images_field")
-    own = illustrated(_unpacked(required(row, settings.messages_field, "data.messages_field")), images, folder)
+    own = illustrated(
+        _unpacked(required(row, settings.messages_field, "data.messages_field")), row, settings.images_field, folder
+    )
     if any(message.get("weight", 1) not in (0, 1) for message in own):
         raise InputError("a message's weight must be 0 or 1")
     messages = with_preamble(own, settings)

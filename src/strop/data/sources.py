@@ -103,7 +103,17 @@ def _from_hub(name: str, subset: str | None, split: str) -> files.Rows:
         raise InputError(
             f"data: {name!r} is no file, nor does it load from the hub. {shorten(str(error), 400)}"
         ) from None
+    if isinstance(dataset, datasets.Dataset):
+        _keep_images_as_files(dataset.info.features)
     return _numbered(f"{name} {split}", map(without_padding, dataset))
+
+
+def _keep_images_as_files(feature: Any) -> None:
+    """Decoded, they would have to be encoded again, and a damaged one would fail without its row."""
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+    for inner in feature.values() if isinstance(feature, dict) else filter(None, [getattr(feature, "feature", None)]):
+        _keep_images_as_files(inner)
 
 
 def _numbered(name: str, values: Iterator[Any]) -> files.Rows:

@@ -125,7 +125,7 @@ def task_of(row: dict[str, Any], origin: str, settings: DataSettings, folder: Pa
             f"the field {settings.prompt_field!r} must be text or a list of messages, not {shorten(repr(prompt), 60)}"
         )
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    messages = illustrated(messages, optional(row, settings.images_field, "data.images_field"), folder)
+    messages = illustrated(messages, row, settings.images_field, folder)
     if messages[-1]["role"] not in ("user", "tool"):
         raise InputError(f"the prompt must end with a user's message, not with the {messages[-1]['role']}'s")
     tools = optional(row, settings.tools_field, "data.tools_field")

@@ -1,10 +1,11 @@
 """An image travels as a data URL, so that rows, messages and stored episodes stay JSON and need no other file."""
 
 import base64
-import binascii
+import contextlib
 import io
 import os
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 MAX_BYTES = 10_000_000
 MAX_PIXELS = 40_000_000
+_MAX_LOSSLESS_PIXELS = 2_000_000
 _SHOWN_BY_BROWSERS = ["PNG", "JPEG", "GIF", "WEBP"]
 _FORMATS = [*_SHOWN_BY_BROWSERS, "BMP", "TIFF"]
 
@@ -44,9 +46,11 @@ def as_url(value: Any, folder: Path | None = Path()) -> str:
         return _from_bytes(value)
     if not is_pillow_image(value):
         raise InputError(f"{shorten(repr(value), 60)} is not an image")
-    _check_size(value)
-    _as_seen(value).save(file := io.BytesIO(), "PNG")
-    return _from_bytes(file.getvalue())
+    with _decoding():
+        # As a PNG, a photograph would be huge, and take seconds.
+        kind = "JPEG" if value.width * value.height > _MAX_LOSSLESS_PIXELS else "PNG"
+        _as_seen(value).save(file := io.BytesIO(), kind, quality=95)
+    return _url(file.getvalue(), kind)
 
 
 def opened(url: str) -> "Image":
@@ -55,9 +59,10 @@ def opened(url: str) -> "Image":
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise InputError(f"an image must be a data URL in base64, not {shorten(url, 60)!r}. strop fetches none.")
     try:
-        return _decoded(base64.b64decode(data))[0]
-    except (binascii.Error, ValueError):
+        content = base64.b64decode(data)
+    except ValueError:
         raise InputError("an image's data URL is not valid base64") from None
+    return _decoded(content)[0]
 
 
 def _from_file(name: str, folder: Path) -> str:
@@ -72,21 +77,32 @@ def _from_file(name: str, folder: Path) -> str:
 
 def _from_bytes(data: bytes) -> str:
     image, kind = _decoded(data)
-    if kind not in _SHOWN_BY_BROWSERS:
-        return as_url(image)
+    return _url(data, kind) if kind in _SHOWN_BY_BROWSERS else as_url(image)
+
+
+def _url(data: bytes, kind: str) -> str:
     return f"data:image/{kind.lower()};base64,{base64.b64encode(data).decode()}"
 
 
 def _decoded(data: bytes) -> tuple["Image", str]:
-    from PIL import Image, UnidentifiedImageError
+    from PIL import Image
 
     if len(data) > MAX_BYTES:
         raise InputError(f"the image is larger than {MAX_BYTES // 10**6} MB. Scale it down.")
+    with _decoding():
+        image = Image.open(io.BytesIO(data), formats=_FORMATS)
+        return _as_seen(image), "JPEG" if image.format == "MPO" else str(image.format)
+
+
+@contextlib.contextmanager
+def _decoding() -> Iterator[None]:
+    from PIL import Image, UnidentifiedImageError
+
     try:
         with warnings.catch_warnings(action="ignore"):
-            image = Image.open(io.BytesIO(data), formats=_FORMATS)
-            _check_size(image)
-            return _as_seen(image), "JPEG" if image.format == "MPO" else str(image.format)
+            yield
+    except InputError:
+        raise
     except Image.DecompressionBombError:
         raise InputError(f"the image has more than {MAX_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
@@ -95,15 +111,14 @@ def _decoded(data: bytes) -> tuple["Image", str]:
         raise InputError(f"the image is damaged: {error}") from None
 
 
-def _check_size(image: "Image") -> None:
-    if not 0 < image.width * image.height <= MAX_PIXELS:
-        raise InputError(f"the image is {image.width:,} x {image.height:,}, and must have 1 to {MAX_PIXELS:,} pixels")
-
-
 def _as_seen(image: "Image") -> "Image":
     """Upright, and on white. Dropping the alpha channel would turn a black diagram on nothing all black."""
     from PIL import Image, ImageOps
 
+    if not 0 < image.width * image.height <= MAX_PIXELS:
+        raise InputError(f"the image is {image.width:,} x {image.height:,}, and must have 1 to {MAX_PIXELS:,} pixels")
+    if image.mode in ("I", "F"):
+        raise InputError("the image has 32-bit values, which have no agreed brightness. Convert it to 8 bits.")
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):
         image = image.convert("I").point(lambda level: level * (1 / 257))

@@ -47,7 +47,7 @@ def with_images(text: str, urls: Sequence[str]) -> Content:
 
 
 def text_of(message: Message) -> str:
-    return "".join(part.get("text", "") for part in parts_of(message.get("content") or ""))
+    return "".join(part.get("text") or "" for part in parts_of(message.get("content") or ""))
 
 
 def images_of(message: Message) -> list[str]:

@@ -26,6 +26,11 @@ def shape_of(config: Any) -> tuple[int, int] | None:
     return (experts, chosen) if isinstance(experts, int) and isinstance(chosen, int) else None
 
 
+def can_replay(config: Any) -> bool:
+    """DeepSeek-V2's router zeroes the scores of other groups, so a replayed expert might get no weight."""
+    return bool(shape_of(config)) and vars(config.get_text_config()).get("topk_method") != "group_limited_greedy"
+
+
 class Routing:
     """Of one pass. `forced` is (rows, layers, choices)."""
 

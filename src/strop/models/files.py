@@ -16,6 +16,7 @@ from strop.models import rope
 
 WITH_VISION = ("idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 """The kinds of model that can be given images. Others that have a vision tower take text only."""
+_UNPACKED = ("fp8", "mxfp4")
 
 
 def base_of(path: str) -> str | None:
@@ -50,8 +51,15 @@ def load_config(path: str) -> Any:
 def network_class(config: Any) -> Any:
     if getattr(config, "is_encoder_decoder", False):
         raise InputError(f"model: a {config.model_type} model is not a causal language model")
+    if (method := (getattr(config, "quantization_config", None) or {}).get("quant_method", "fp8")) not in _UNPACKED:
+        raise InputError(f"model: its weights are quantized with {method}, and cannot be trained. Use the original.")
     takes_images = config.model_type in WITH_VISION or type(config) not in AutoModelForCausalLM._model_mapping
     return AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
+
+
+def trunk_of(network: Any) -> Any:
+    """All but the head."""
+    return network.get_decoder() if network.base_model is network else network.base_model
 
 
 def longest_context(config: Any) -> int | None:
@@ -80,6 +88,8 @@ def load_network(path: str, dtype: torch.dtype | None, rope_tokens: int | None =
             parameter.data = parameter.data.to(dtype)
         return network
     rope.pin(config := load_config(path), rope_tokens)
+    if quantized := getattr(config, "quantization_config", None):
+        quantized["dequantize"] = True  # or on a GPU, the codes would be trained without their scales
     # transformers' default attention leaves a cap out, and does not say so.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
     options = {"dtype": dtype or "auto", "attn_implementation": attention, "output_loading_info": True}

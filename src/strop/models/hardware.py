@@ -16,6 +16,7 @@ from strop.errors import InputError
 from strop.models import experts, files
 from strop.models.settings import ModelSettings
 from strop.models.vision import tower_of
+from strop.settings import listed
 
 _STATE_SHAPE = ("num_value_heads", "key_head_dim", "value_head_dim")
 
@@ -116,7 +117,9 @@ class Footprint:
         tower = tower_of(network) if config.model_type in files.WITH_VISION else []
         for part in tower if settings.vision.frozen else ():
             part.requires_grad_(False)
-        linear = {name: each for name, each in network.base_model.named_modules() if isinstance(each, torch.nn.Linear)}
+        linear = {
+            name: each for name, each in files.trunk_of(network).named_modules() if isinstance(each, torch.nn.Linear)
+        }
         parameters = sum(each.numel() for each in network.parameters())
         trained = sum(each.numel() for each in network.parameters() if each.requires_grad)
         if lora := settings.lora:
@@ -128,12 +131,12 @@ class Footprint:
 
         config = config.get_text_config()
         width, heads, layers = config.hidden_size, getattr(config, "num_attention_heads", 1), config.num_hidden_layers
-        head_size = getattr(config, "head_dim", None) or width // heads
-        key_size = (getattr(config, "num_key_value_heads", None) or heads) * head_size
+        head_size = _largest(config, "head_dim") or width // heads
+        key_size = (_largest(config, "num_key_value_heads") or heads) * head_size
         cached = 2 * key_size
         if getattr(config, "kv_lora_rank", None):  # latent attention is cached as each head's keys and values
             cached = heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
-        inner = getattr(config, "intermediate_size", None) or 4 * width
+        inner = _largest(config, "intermediate_size") or 4 * width
         in_tower = {each for part in tower for each in part.modules()}
         used = sum(each.weight.numel() for each in linear.values() if each not in in_tower)
         if shape := experts.shape_of(config):
@@ -169,3 +172,9 @@ class Footprint:
     def flops(self, tokens: int, pairs: int, logits: int) -> int:
         """Of a forward pass."""
         return tokens * self.flops_per_token + pairs * self.flops_per_pair + logits * self.flops_per_logits
+
+
+def _largest(config: Any, name: str) -> int:
+    """Some models have another value in each layer."""
+    layers = getattr(config, "per_layer_config", None) or [config]
+    return max(int(value) for layer in layers for value in listed(getattr(layer, name, None) or 0))

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from transformers.pytorch_utils import Conv1D
 
-from strop.errors import InputError
-from strop.models import experts
+from strop.errors import InputError, shorten
+from strop.models import experts, files
 from strop.models.settings import ModelSettings
 
 
@@ -17,10 +17,11 @@ def adapt(network: Any, settings: ModelSettings, trained: Path | None, seed: int
 
     lora = settings.lora
     assert lora
+    adapted: Any
     if trained:
         adapted = peft.PeftModel.from_pretrained(network, trained, is_trainable=True)
     else:
-        trunk = set(network.base_model.modules())
+        trunk = set(files.trunk_of(network).modules())
         linear = [
             name
             for name, layer in network.named_modules()
@@ -34,7 +35,10 @@ def adapt(network: Any, settings: ModelSettings, trained: Path | None, seed: int
         config = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=chosen)
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            adapted = peft.get_peft_model(network, config)
+            try:
+                adapted = peft.get_peft_model(network, config)
+            except ValueError as error:
+                raise InputError(f"model.lora: {shorten(str(error), 300)} Set `model.lora.targets`.") from None
         if experts.shape_of(network.config):  # peft shortens the names, and on loading takes those for the experts' too
             adapted.peft_config["default"].target_modules = set(chosen)
     adapted.peft_config["default"].base_model_name_or_path = settings.path

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, TypeVar
@@ -21,8 +21,8 @@ from strop.models.hardware import Footprint, choose_dtype, has_fast_kernels, ret
 from strop.models.linear import drop_packed, pack_for_inference
 from strop.models.lora import adapt
 from strop.models.settings import ModelSettings
-from strop.models.transfer import write_parts
 from strop.models.vision import Vision, tower_of
+from strop.models.writing import write_model
 
 T = TypeVar("T")
 
@@ -144,7 +144,7 @@ class Model:
         routing: Routing | None = None,
     ) -> Tensor:
         """The last layer's state for each row. With `recompute`, layers keep only their inputs for backward."""
-        trunk, ids = self.network.base_model, self.tensor(ids)
+        trunk, ids = files.trunk_of(self.network), self.tensor(ids)
         with self._scope():
             if isinstance(layout, Flat):
                 with layers.recomputed(self.decoder_layers if recompute else ()):
@@ -161,7 +161,9 @@ class Model:
     def logits(self, hidden: Tensor) -> Tensor:
         logits: Tensor = self.network.get_output_embeddings()(hidden)
         own = vars(self.network.config.get_text_config())
-        if (scale := (own.get("logit_scale") or 1) / (own.get("logits_scaling") or 1)) != 1:
+        if (
+            scale := (own.get("logit_scale") or own.get("lm_head_multiplier") or 1) / (own.get("logits_scaling") or 1)
+        ) != 1:
             logits = logits * scale
         return cap * torch.tanh(logits / cap) if (cap := own.get("final_logit_softcapping")) else logits
 
@@ -207,24 +209,8 @@ class Model:
         if self._adapted:
             state = {f"base_model.model.{name}": tensor for name, tensor in tensors}
             self._adapted.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
-            return self._write_beside(folder)
-        network, config = self.network, copy.deepcopy(self.network.config)
-        ends = network.get_input_embeddings(), network.get_output_embeddings()
-        first, last = (next(f"{name}.weight" for name, each in network.named_modules() if each is end) for end in ends)
-        unties = unties and config.tie_word_embeddings
-        config.dtype, config.tie_word_embeddings = dtype, config.tie_word_embeddings and not unties
-
-        def named() -> Iterator[tuple[str, Tensor]]:
-            for name, tensor in tensors:
-                yield from [(name, tensor), (last, tensor.clone())] if unties and name == first else [(name, tensor)]
-            for prefix, module in network.named_modules():
-                for name, buffer in module.named_buffers(prefix, recurse=False):
-                    if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
-                        yield name, buffer.cpu()
-
-        write_parts(named(), folder, "model")
-        config.save_pretrained(folder)
-        network.generation_config.to_json_file(folder / "generation_config.json")
+        else:
+            write_model(self.network, tensors, folder, dtype, unties)
         self._write_beside(folder)
 
     def _write_beside(self, folder: Path) -> None:

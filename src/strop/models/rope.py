@@ -1,6 +1,6 @@
 """Phi's rotary scaling has two sets of factors, and the longest sequence of a batch decides which one all get.
 
-A token's probability would then depend on its neighbours. So a run gives both sets the values that fit its context.
+A token's probability would then depend on its neighbours. So a run with a long context has the long ones throughout.
 """
 
 import json
@@ -15,18 +15,19 @@ def depends_on_length(config: Any) -> bool:
 
 
 def pin(config: Any, tokens: int | None) -> None:
-    parameters = _parameters(config)
-    if tokens and parameters.get("rope_type") == "longrope":
-        kept = "long" if tokens > parameters["original_max_position_embeddings"] else "short"
-        for name in ("factor", "mscale"):
-            if f"{kept}_{name}" in parameters:
-                parameters[f"short_{name}"] = parameters[f"long_{name}"] = parameters[f"{kept}_{name}"]
+    """Up to the original length, transformers takes the short factors by itself."""
+    if _is_long(parameters := _parameters(config), tokens):
+        parameters |= {name: parameters[name.replace("short_", "long_")] for name in parameters if "short_" in name}
 
 
 def save_pin(config: Any, tokens: int | None, folder: Path) -> None:
     """For an adapter's folder. A whole model's has the pinned values in its configuration."""
-    if tokens and _parameters(config).get("rope_type") == "longrope":
+    if _is_long(_parameters(config), tokens):
         (folder / _FILE).write_text(json.dumps({"tokens": tokens}))
+
+
+def _is_long(parameters: dict[str, Any], tokens: int | None) -> bool:
+    return parameters.get("rope_type") == "longrope" and (tokens or 0) > parameters["original_max_position_embeddings"]
 
 
 def saved_pin(folder: str | Path) -> int | None:

@@ -87,7 +87,13 @@ def _tree_problem(model: "Model", ids: list[int], tree: list[Branch], stock: Ten
     routed = {
         n for n, layer in enumerate(model.decoder_layers) if any("experts" in name for name in layer.state_dict())
     }
-    if model.settings.router_replay and routing and routed and routed == routing.chosen.keys():
+    if (
+        model.settings.router_replay
+        and experts.can_replay(config)
+        and routing
+        and routed
+        and routed == routing.chosen.keys()
+    ):
         model.experts = shape
     model.windows = probe.windows
     model.fits_kernels = probe.is_plain and not (

@@ -27,9 +27,9 @@ class Node:
 class PrefixCache:
     """Holds the state of one weight version. A sequence keeps every node from the root to its tip from eviction."""
 
-    def __init__(self, capacity: int, has_states: bool = False) -> None:
-        self.capacity = capacity
-        self.states: States | None = {} if has_states else None
+    def __init__(self, capacity: int, spare_states: int | None = None) -> None:
+        self.capacity, self._spare_states = capacity, spare_states
+        self.states: States | None = None if spare_states is None else {}
         """If the model is recurrent, a sequence can go on only from a slot that has one."""
         self.experts: dict[int, Choices] = {}
         """By slot."""
@@ -83,7 +83,7 @@ class PrefixCache:
         """A state takes as much memory as thousands of tokens, so few are kept."""
         if self.states is not None:
             idle = [slot for slot in self.states if slot not in in_use]
-            for slot in {*idle} - {*[slot for slot in idle if slot not in passed][-SPARE_STATES:]}:
+            for slot in {*idle} - {*[slot for slot in reversed(idle) if slot not in passed][: self._spare_states]}:
                 del self.states[slot]
 
     def store(self, slots: Tensor, layer: int, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -18,7 +18,7 @@ from strop.models.experts import Routing
 from strop.models.layers import fast_kernels
 from strop.models.model import Model, policy_logprobs
 from strop.sampling import graphs
-from strop.sampling.cache import PrefixCache
+from strop.sampling.cache import SPARE_STATES, PrefixCache
 from strop.sampling.choice import draw, truncated
 from strop.sampling.sampler import Decode, Params, Usage
 from strop.sampling.scheduler import Request, schedule
@@ -57,7 +57,10 @@ class Engine:
         self._model, self._decode, self._max_batch_tokens = model, decode, max_batch_tokens
         self._decoder = graphs.Decoder(model) if model.fast else None
         self._may_end = cache(self._may_end_one_of)
-        self._new_cache = partial(PrefixCache, capacity, has_states=bool(model.recurrent) or not model.is_tree)
+        spare_states = SPARE_STATES if model.recurrent else None
+        if not model.is_tree:  # it computes any chunk from the root, and only one token from a state
+            spare_states, self._max_batch_tokens = 0, capacity
+        self._new_cache = partial(PrefixCache, capacity, spare_states)
         self.cache = self._new_cache()
         self.version = 0
         self.usage = Usage()

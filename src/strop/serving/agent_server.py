@@ -16,6 +16,7 @@ from strop.apis.routes import Exchange, Show
 from strop.data.tasks import Task, task_of
 from strop.data.values import plain_row
 from strop.episodes.episode import Episode
+from strop.episodes.messages import images_of
 from strop.errors import InputError, RunError
 from strop.sampling.sampler import Generator
 from strop.services.server import Listener
@@ -90,7 +91,7 @@ class AgentServer:
 
     def _task(self, question: Question) -> Task:
         data, toolbox, messages = self._setup.data, self._setup.runner.toolbox, question.messages
-        is_bare = len(messages) == 1 and messages[0]["role"] == "user"
+        is_bare = len(messages) == 1 and messages[0]["role"] == "user" and not images_of(messages[0])
         row = plain_row(question.task or {}) | {data.prompt_field: messages[0]["content"] if is_bare else messages}
         task = task_of(row, f"request {next(self._numbers)}", data)
         toolbox.check_row(row, toolbox.chosen(task.tools))

@@ -13,6 +13,7 @@ from strop.apis.routes import Show
 from strop.chat import reasoning
 from strop.chat.chat import Chat
 from strop.episodes.episode import Episode
+from strop.episodes.messages import text_of
 from strop.sampling.sampler import Generate, Generation, Generator, Params
 
 _PIECE_TOKENS = 4
@@ -63,4 +64,4 @@ class Live:
     async def _show_results(self) -> None:
         new, self._messages_shown = self._episode.messages[self._messages_shown :], len(self._episode.messages)
         for result in (each for each in new if each["role"] == "tool"):
-            await self._show("reasoning_content", f"\n[{result.get('name', 'result')}] {result['content']}\n")
+            await self._show("reasoning_content", f"\n[{result.get('name', 'result')}] {text_of(result)}\n")

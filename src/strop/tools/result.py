@@ -38,9 +38,10 @@ def observed(value: Any, max_chars: int, keep_end: bool = False) -> Observation:
     value = ToolResult(images=[value]) if is_pillow_image(value) else value
     result = value if isinstance(value, ToolResult) else ToolResult(value)
     try:
-        images = tuple(map(as_url, result.images if isinstance(result.images, list | tuple) else [result.images]))
+        given = result.images or []
+        images = tuple(map(as_url, given if isinstance(given, list | tuple) else [given]))
     except InputError as error:
-        result, images = Observation(f"Error: {error}", status="error"), ()
+        result, images = Observation(f"Error: {error}", status="error", reward=result.reward, done=result.done), ()
     text = _as_text(result.text)
     cut = len(text) - max_chars
     if cut > 0:

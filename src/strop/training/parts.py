@@ -122,8 +122,9 @@ class Parts:
             raise InputError(
                 "sampler: a server cannot put LoRA on another adapter. Merge that one with `strop export`."
             )
-        cluster, shape = self._recipe.cluster, setup.model.router_replay and experts.shape_of(setup.config)
-        route_shape = (setup.config.get_text_config().num_hidden_layers, shape[1]) if shape else None
+        cluster, shape = self._recipe.cluster, experts.shape_of(setup.config)
+        replays = setup.model.router_replay and experts.can_replay(setup.config)
+        route_shape = (setup.config.get_text_config().num_hidden_layers, shape[1]) if shape and replays else None
 
         async def start(url: str | None, shares_device: bool, where: Any = None) -> Replica:
             gpus = cluster.gpus_per_sampler if cluster and not shares_device else 1

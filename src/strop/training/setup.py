@@ -78,6 +78,8 @@ class Setup:
         self.model = self.model.model_copy(
             update={"rope_tokens": self.model.rope_tokens or self.rules.max_context_tokens}
         )
+        if self.model.rope_tokens and self.model.rope_tokens < self.rules.max_context_tokens:
+            raise InputError(f"model.rope_tokens must be at least the context's {self.rules.max_context_tokens:,}")
         if (recipe.agent.above_tokens or 0) >= self.rules.max_context_tokens:
             raise InputError(f"agent.above_tokens must be below the context's {self.rules.max_context_tokens:,} tokens")
         self.longest_prompt = 0

@@ -9,7 +9,7 @@ from typing import Literal
 from strop.data.conversations import Conversation, conversation
 from strop.data.files import Rows
 from strop.data.sources import SourceSettings, rows
-from strop.data.tasks import Task, Tasks
+from strop.data.tasks import DataSettings, Task, Tasks
 from strop.errors import InputError
 from strop.runs.best import best_rows
 from strop.training.setup import Setup
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 def load_split(setup: Setup, split: Literal["train", "eval"]) -> Tasks:
     data, field = setup.data, setup.recipe.data.images_field
     if setup.algorithm.is_supervised and (split == "train" or not setup.recipe.reward):
-        tasks = Tasks(data, split, partial(_fits, setup), conversation, partial(_rows, data.messages_field))
+        tasks = Tasks(data, split, partial(_fits, setup), conversation, partial(_rows, data))
     else:
         tasks = Tasks(data, split, partial(_accept, setup, split == "train" and bool(setup.teachers.paths)))
     if field and not data.images_field and (unseen := [task.origin for task in tasks.all if task.row.get(field)]):
@@ -34,10 +34,12 @@ def for_evaluation(tasks: Tasks, most: int | None) -> list[Task]:
     return [tasks.all[index] for index in sorted(random.Random(0).sample(range(len(tasks.all)), count))]
 
 
-def _rows(messages_field: str, source: SourceSettings, default_split: str) -> Rows:
+def _rows(data: DataSettings, source: SourceSettings, default_split: str) -> Rows:
     if source.kind != "run":
         return rows(source, default_split)
-    return best_rows(Path(str(source.use)), source.min_reward, source.max_per_task or 1, messages_field)
+    best = best_rows(Path(str(source.use)), source.min_reward, source.max_per_task or 1, data.messages_field)
+    # An episode's messages have its images already.
+    return ((origin, {key: row[key] for key in row if key != data.images_field}) for origin, row in best)
 
 
 def _accept(setup: Setup, has_teacher: bool, task: Task) -> bool:

@@ -141,6 +141,8 @@ class Server(abc.ABC):
                 return
             await asyncio.sleep(0.5)
         cause = ending or f"it is not up after `sampler.timeout_s`. {self._process.said()}"
+        if self._served.route_shape:
+            cause += "\nNot every build can return its experts. With `model.router_replay: false` it is not asked to."
         raise RunError(f"sampler: `{shlex.join(command)}` did not start: {cause}")
 
     async def _leave(self) -> None:

@@ -37,6 +37,7 @@ class Vllm(Server):
             flags += ["--enable-sleep-mode", "--gpu-memory-utilization", _SHARED_MEMORY]
         switches = ("SERVER_DEV_MODE", "ALLOW_RUNTIME_LORA_UPDATING", "NO_USAGE_STATS")
         environment = {f"VLLM_{name}": "1" for name in switches} | {"VLLM_HOST_IP": "127.0.0.1"}
+        environment |= {"VLLM_USE_V2_MODEL_RUNNER": "1"} if served.route_shape else {}
         # A model's own limit leaves no room for the one token that scoring a full context has to sample.
         return flags, environment | {"VLLM_API_KEY": self._key, "VLLM_ALLOW_LONG_MAX_MODEL_LEN": "1"}
 

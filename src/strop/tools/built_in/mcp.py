@@ -1,6 +1,7 @@
 """The tools of an MCP server, through the official SDK."""
 
 import asyncio
+import base64
 import contextlib
 import json
 import os
@@ -11,6 +12,7 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import Field, model_validator
 
 from strop.episodes.episode import Episode
+from strop.episodes.messages import PLACEHOLDER
 from strop.errors import InputError, Outage, did_you_mean, shorten
 from strop.services.http import Url, bearer
 from strop.services.sandbox.sandbox import Sandbox
@@ -118,8 +120,9 @@ class _Connection:
             if isinstance(error, TimeoutError):
                 return Observation(f"Error: no result within {self._settings.timeout_s:g} s", status="timeout")
             return Observation(f"Error: {_cause(error)}", status="error")
+        images = [base64.b64decode(each.data) for each in result.content if each.type == "image"]
         text = "\n".join(map(_text, result.content)) or json.dumps(result.structured_content or "").strip('"')
-        return Observation(text, status="error" if result.is_error else "ok")
+        return Observation(text, images=images, status="error" if result.is_error else "ok")
 
     async def aclose(self) -> None:
         await _end(self._task)
@@ -139,6 +142,8 @@ def _cause(error: BaseException) -> str:
 
 
 def _text(part: Any) -> str:
+    if part.type == "image":
+        return PLACEHOLDER
     text = getattr(getattr(part, "resource", part), "text", None)
     return f"[{part.type} left out]" if text is None else str(text)
 

@@ -20,6 +20,7 @@ from strop.tools.schema import taking_json
 from strop.workers.code import UserCode
 from strop.workers.host import Job
 
+_MAX_SIDE = 2048
 _MAX_ASPECT = 20
 """Some processors refuse a sliver."""
 
@@ -30,6 +31,8 @@ class ZoomSettings(ToolSettings):
 
     padding: NonNegativeFloat = 0.0
     """Added on each side of the box, as a share of the image."""
+    grid: PositiveInt | None = None
+    """If the model writes boxes not in pixels but on a grid, as Qwen3-VL does on one of 1000."""
     min_side: PositiveInt = 448
     """A crop is enlarged until its longer side has this many pixels."""
 
@@ -37,6 +40,10 @@ class ZoomSettings(ToolSettings):
 class Zoom(Functions):
     def __init__(self, settings: ZoomSettings, context: Context) -> None:
         super().__init__(settings, UserCode("zoom", partial(zoom, urls=[], settings=settings)))
+        if settings.grid:
+            for schema in self.schemas.values():
+                box = schema["function"]["parameters"]["properties"]["bbox_2d"]
+                box["description"] = f"Left, top, right and bottom, each from 0 to {settings.grid}."
 
     @contextlib.asynccontextmanager
     async def open(self, episode: Episode, workspace: Sandbox | None) -> AsyncIterator[Caller]:
@@ -70,7 +77,7 @@ async def zoom(bbox_2d: list[float], target_image: int = 1, *, urls: list[str], 
 def _cropped(url: str, box: list[float], settings: ZoomSettings) -> Observation:
     image = opened(url)
     sizes = image.size * 2
-    shares = box if max(box) <= 1 else [each / size for each, size in zip(box, sizes, strict=True)]
+    shares = box if max(box) <= 1 else [each / (settings.grid or size) for each, size in zip(box, sizes, strict=True)]
     left, top, right, bottom = shares
     if not (max(left, 0) < min(right, 1) and max(top, 0) < min(bottom, 1)):
         return Observation(f"Error: the box covers none of the image, which is {sizes[0]} x {sizes[1]}", status="error")
@@ -83,5 +90,5 @@ def _cropped(url: str, box: list[float], settings: ZoomSettings) -> Observation:
     crop = image.crop((starts[0], starts[1], ends[0], ends[1]))
     if max(crop.size) > _MAX_ASPECT * min(crop.size):
         return Observation("Error: the box is too narrow", status="error")
-    scale = max(settings.min_side / max(crop.size), 1)
+    scale = max(settings.min_side, min(max(crop.size), _MAX_SIDE)) / max(crop.size)
     return Observation(images=[as_url(crop.resize((round(crop.width * scale), round(crop.height * scale))))])

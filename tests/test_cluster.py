@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from support import tiny
+from support import families, tiny
 from support.processes import eventually
 from support.runs import metrics, steps
 from support.servers import ask, closed_port
@@ -267,3 +267,25 @@ def test_a_running_vllm_serves_a_reference_and_is_caught_when_it_leaves_a_tied_h
         monkeypatch.setattr(Model, "export", lambda model, folder, unties: export(model, folder, False))
         with pytest.raises(RunError, match="does not have the learner's weights"):
             strop.train(recipe | {"sampler": served, "output": tmp_path / "c"})
+
+
+@pytest.mark.cluster
+def test_images_routes_and_recurrent_states_work_across_workers(recipe, family_folder, tmp_path):
+    (tmp_path / "seeing.py").write_text(
+        "async def agent(task, policy):\n"
+        "    call = {'id': 'a', 'function': {'name': 'zoom', 'arguments': {'bbox_2d': [0, 0, 0.5, 1]}}}\n"
+        "    messages = [*policy.prompt, await policy.chat(policy.prompt) | {'tool_calls': [call]}]\n"
+        "    await policy.chat(messages + await policy.run_tools(messages[-1]))\n"
+        "def reward(episode):\n"
+        "    return len(episode.reply)\n"
+    )
+    (tmp_path / "rows.json").write_text(
+        json.dumps([{"prompt": "?", "images": [families.picture(n)]} for n in range(6)])
+    )
+    recipe |= {"model": family_folder("Qwen3.5-MoE"), "tools": "zoom", "agent": f"{tmp_path}/seeing.py:agent"}
+    recipe |= {"reward": f"{tmp_path}/seeing.py:reward", "cluster": {"learners": 2, "agents": 1, "tools": 1}}
+    run = strop.train(recipe | {"rollout": recipe["rollout"] | {"max_context_tokens": 1024, "max_lag": 1}})
+    assert all(line["logprob_gap/max"] < 1e-3 and line["grad_norm"] for line in metrics(run))
+    for episode in strop.load_episodes(run):
+        assert len({image.url for segment in episode.segments for image in segment.images}) == 2
+        assert all(turn.routes for turn in episode.turns)

@@ -148,13 +148,3 @@ def test_a_servers_routed_experts_are_read_and_their_absence_is_noticed(kind):
 
     with simulated(answer) as server:
         asyncio.run(main(server.url))
-
-
-@pytest.mark.engines
-@pytest.mark.parametrize("engine", ["vllm", "sglang"])
-def test_a_real_server_takes_the_weights_of_a_mixture(engine, engines, recipe, model_folder):
-    """Their builds for a CPU cannot return experts."""
-    recipe["model"] = {"path": model_folder("served_mixture"), "router_replay": False}
-    recipe["sampler"] = {"use": engine, "command": str(engines / engine)}
-    run = strop.train(recipe | {"rollout": recipe["rollout"] | {"max_context_tokens": 256}})
-    assert [line["logprob_gap/max"] < 1e-3 for line in metrics(run) if line["step"]] == [True] * 3

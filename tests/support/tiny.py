@@ -23,10 +23,6 @@ ARCHITECTURES = {
     "qwen3": ("qwen3", {}),
     "qwen3_window": ("qwen3", _WINDOW),
     "served": ("qwen3", _SERVED),
-    "served_mixture": (
-        "qwen3_moe",
-        _SERVED | {"num_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 64},
-    ),
     "odd_heads": ("llama", {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}),
 }
 

@@ -59,7 +59,7 @@ def network_class(config: Any) -> Any:
 
 def trunk_of(network: Any) -> Any:
     """All but the head."""
-    return network.get_decoder() if network.base_model is network else network.base_model
+    return getattr(network, "model", network) if network.base_model is network else network.base_model
 
 
 def longest_context(config: Any) -> int | None:

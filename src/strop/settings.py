@@ -39,11 +39,12 @@ class ByUse:
     """Annotates an entry whose keys depend on its `use`: each built-in tool or reward has settings of its own."""
 
     default: type[Settings]
-    built_in: Mapping[str, type[Settings]]
+    built_in: Mapping[str, tuple[type[Settings], Any]]
+    """Each one's settings, and what is made from them."""
 
     def section(self, value: Any) -> type[Settings]:
         use = value.get("use") if isinstance(value, dict) else value
-        return self.built_in.get(use, self.default) if isinstance(use, str) else self.default
+        return self.built_in[use][0] if isinstance(use, str) and use in self.built_in else self.default
 
     def __call__(self, value: Any, folder: Path | None = None) -> Any:
         return (

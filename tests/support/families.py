@@ -1,6 +1,7 @@
 """A tiny random model of each family, with its real chat template. The tokenizer has bytes and control tokens."""
 
 import asyncio
+import base64
 import os
 import re
 import tempfile
@@ -173,6 +174,10 @@ def _processor(family, tokenizer):
 
 def picture(seed, width=40, height=24):
     return as_url(Image.fromarray(np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)))
+
+
+def picture_file(seed):
+    return base64.b64decode(picture(seed).partition(",")[2])
 
 
 def chat_of(folder, tool_format=None):

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import re
 from pathlib import Path
 
 import pytest
@@ -53,12 +54,14 @@ def save(architecture, folder):
     tokenizer().save_pretrained(folder)
 
 
-def save_word_model(folder, words):
+def save_word_model(folder, words, source="{% for each in messages %}{{ each.content }}<|im_end|>{% endfor %}"):
     """A model with so few tokens that it writes a whole tool call by chance."""
     vocabulary = {word: number for number, word in enumerate(["<|im_end|>", "?", *words])}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
-    core.pre_tokenizer, core.decoder = pre_tokenizers.Split(Regex("|".join(words)), "isolated"), decoders.Fuse()
-    source = "{% for message in messages %}{{ message.content }}<|im_end|>{% endfor %}"
+    core.pre_tokenizer, core.decoder = (
+        pre_tokenizers.Split(Regex("|".join(map(re.escape, words))), "isolated"),
+        decoders.Fuse(),
+    )
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=source).save_pretrained(folder)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = AutoConfig.for_model("llama", vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=0, **sizes)

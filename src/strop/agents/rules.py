@@ -16,10 +16,11 @@ class Rules:
     params: Params
     max_turns: int
     max_context_tokens: int
+    max_response_tokens: int | None = None
 
     @property
     def most_sampled(self) -> int:
-        return min(self.max_turns * self.params.max_tokens, self.max_context_tokens)
+        return min(self.max_turns * self.params.max_tokens, self.max_context_tokens, self.max_response_tokens or 2**63)
 
     def reseeded(self, *parts: object) -> "Rules":
         digest = hashlib.blake2b(repr((self.params.seed, *parts)).encode(), digest_size=8).digest()

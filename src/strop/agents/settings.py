@@ -78,6 +78,7 @@ class RolloutSettings(Settings):
     max_turns: PositiveInt = 4
     max_tokens_per_turn: PositiveInt = 256
     max_context_tokens: PositiveInt | None = None
+    max_response_tokens: PositiveInt | None = None
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int = 0

@@ -11,6 +11,7 @@ from strop.data.values import required
 from strop.episodes.episode import Episode, Message
 from strop.episodes.messages import text_of
 from strop.errors import Outage, RunError, shorten
+from strop.plugins import WithPlugins
 from strop.services.completions import ApiSettings, RemoteModel
 from strop.services.http import Http
 from strop.settings import ByUse
@@ -37,9 +38,6 @@ class ModelUserSettings(ApiSettings, UserSettings):
     idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
 
 
-user_settings = ByUse(UserSettings, {"model": ModelUserSettings})
-
-
 class _Model:
     def __init__(self, settings: ModelUserSettings, http: Http) -> None:
         self._settings, self._model = settings, RemoteModel(settings, http, settings.timeout_s)
@@ -62,10 +60,10 @@ class _Model:
 
 
 class User:
-    def __init__(self, settings: UserSettings) -> None:
+    def __init__(self, settings: UserSettings, code: UserCode | None = None) -> None:
         self._http = Http()
         self._model = _Model(settings, self._http) if isinstance(settings, ModelUserSettings) else None
-        self._code = UserCode("model", self._model) if self._model else find(settings.use, "user", ["model"])
+        self._code = code or (UserCode("model", self._model) if self._model else find(settings.use, "user", BUILT_IN))
         self._pool = Pool(
             self._code,
             settings,
@@ -84,8 +82,11 @@ class User:
         if self._model:
             self._model.brief(row)
 
+    def arguments(self, episode: Episode, messages: list[Message]) -> tuple[Any, ...]:
+        return copy.deepcopy((episode.task, messages))
+
     async def reply(self, episode: Episode, messages: list[Message]) -> list[Message]:
-        outcome = await self._pool.call(Job(None, copy.deepcopy((episode.task, messages)), finish=_text))
+        outcome = await self._pool.call(Job(None, self.arguments(episode, messages), finish=_text))
         if outcome.status in ("outage", "timeout"):  # the policy cannot be blamed for either
             episode.mark_outage(cause := f"the user {self._code.name}: {outcome.cause or 'it timed out'}")
             raise Outage(cause)
@@ -93,6 +94,15 @@ class User:
             problem = outcome.traceback or outcome.cause
             raise RunError(f"The user {self._code.name} failed on {episode.origin}:\n{problem}")
         return [{"role": "user", "content": outcome.value}] if outcome.value else []
+
+
+BUILT_IN = WithPlugins("users", {"model": (ModelUserSettings, User)})
+user_settings = ByUse(UserSettings, BUILT_IN)
+
+
+def user_for(settings: UserSettings) -> User:
+    make: type[User] = BUILT_IN[settings.use][1] if isinstance(settings.use, str) and settings.use in BUILT_IN else User
+    return make(settings)
 
 
 def _text(value: Any) -> str | None:

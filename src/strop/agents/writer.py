@@ -26,7 +26,7 @@ class Writer(Protocol):
 class TokenWriter:
     def __init__(self, episode: Episode, chat: Chat, generate: Generate) -> None:
         self._episode, self._chat, self._generate = episode, chat, generate
-        self._transcript = Transcript(episode, chat)
+        self._transcript, self._prompt_tokens = Transcript(episode, chat), 0
 
     async def write(self, question: Question, rules: Rules, label: str) -> Answer:
         chat, messages, tools, started = self._chat, question.messages, question.tools, time.monotonic()
@@ -39,8 +39,10 @@ class TokenWriter:
             raise ContextFull(rules.max_context_tokens)
         leaf, context = self._transcript.context(messages, tools)
         ids = self._episode.ids(leaf) + context.ids
-        if (room := rules.max_context_tokens - len(ids)) < 1:
-            raise ContextFull(rules.max_context_tokens)
+        self._prompt_tokens, most = self._prompt_tokens or len(ids), rules.max_context_tokens
+        most = min(most, self._prompt_tokens + (rules.max_response_tokens or most))
+        if (room := most - len(ids)) < 1:
+            raise ContextFull(most)
         limit = min(rules.params.max_tokens, room, question.max_tokens or room)
         callable_tools = [] if question.calls == "none" else tools
         stops = (*chat.stop_strings(callable_tools, after_one_call=question.calls == "one"), *question.stop)

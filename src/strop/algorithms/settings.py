@@ -48,6 +48,12 @@ _DEPENDS_ON: dict[str, tuple[str, tuple[str, ...] | None]] = {
 }
 
 
+def applies(key: str, values: dict[str, Any]) -> bool:
+    """Whether a key has an effect beside these values."""
+    other, wanted = _DEPENDS_ON.get(key, (None, None))
+    return not other or (values.get(other) in wanted if wanted else bool(values.get(other)))
+
+
 class CriticSettings(Settings):
     learning_rate: PositiveFloat = 1e-5
     clip: PositiveFloat = 0.5

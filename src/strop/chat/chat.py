@@ -12,7 +12,7 @@ from strop.chat import harmony, pictures, reasoning
 from strop.chat.calls import ParsedCall, Schema, parameters_of
 from strop.chat.codec import Codec
 from strop.chat.formats import FORMATS
-from strop.chat.inline import INLINE, OneTool
+from strop.chat.inline import INLINE, Inline, OneTool
 from strop.chat.settings import ChatSettings, ToolFormat
 from strop.chat.template import SENTINEL, Template
 from strop.episodes.episode import Message
@@ -37,7 +37,7 @@ class Chat:
         self,
         tokenizer: Any,
         settings: ChatSettings,
-        tool_format: ToolFormat | None,
+        tool_format: ToolFormat | Inline | None,
         end_ids: Iterable[int] = (),
         today: date | None = None,
         eyes: pictures.Eyes | str = "this model takes no images",
@@ -46,8 +46,8 @@ class Chat:
         self._eyes, self._has_warned = eyes, False
         self.codec = Codec(tokenizer)
         self.template = Template(tokenizer, self.codec, settings, today or date.today())
-        self._inline = INLINE.get(tool_format or "")
-        self._asked_format = tool_format
+        self._inline = tool_format if isinstance(tool_format, Inline) else INLINE.get(tool_format or "")
+        self._asked_format: str | None = "its own" if isinstance(tool_format, Inline) else tool_format
         ends = [self.codec.control_ids[each] for each in (self.template.end_of_reply, self.template.end_of_call)]
         ends += [] if self.template.has_channels else [self.codec.control_ids[self.template.end_of_turn]]
         self.stop_ids = frozenset({*ends, tokenizer.eos_token_id, *end_ids} - {None})

@@ -30,7 +30,8 @@ class Codec:
         self.vocabulary: int = max(vocabulary.values()) + 1
         self.longest_token: int = max(map(len, vocabulary))
         self._control = _any_of(self.control_ids)
-        self._special = _any_of(each.content for each in added.values() if each.special)
+        self.special_tokens = special_tokens(self._stock)
+        self._special = _any_of(self.special_tokens)
 
     def escape(self, value: Any, untrusted: bool = False) -> Any:
         """Disarms special tokens in all strings. If `untrusted`, also other added ones, such as `<tool_call>`."""
@@ -62,6 +63,10 @@ class Codec:
         for token in spec["added_tokens"]:
             token["normalized"] = False  # or it would be matched once the mark is gone
         return Tokenizer.from_str(json.dumps(spec))
+
+
+def special_tokens(tokenizer: Any) -> list[str]:
+    return [each.content for each in tokenizer.get_added_tokens_decoder().values() if each.special]
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:

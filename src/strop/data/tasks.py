@@ -35,6 +35,7 @@ class DataSettings(Settings):
     system_prompt: str | None = None
     examples: list[Message] = pydantic.Field(default_factory=list)
     """Messages to put before every row's own."""
+    max_prompt_tokens: pydantic.PositiveInt | None = None
     overlong: Literal["error", "drop"] = "error"
 
     @pydantic.field_validator("examples")

@@ -174,7 +174,7 @@ class Model:
     def forget_copies(self) -> None:
         """Frees what was derived from the weights for sampling. It must be called once they have changed."""
         drop_packed(self.network)
-        if self.vision:
+        if self.vision and not self.settings.vision.frozen:
             self.vision.forget()
         if self.device.type == "cpu":
             return_freed_memory()

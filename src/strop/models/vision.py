@@ -30,9 +30,7 @@ class Vision:
         self._places = OrderedDict[Image, Indices]()
 
     def forget(self) -> None:
-        """A frozen tower's features hold for the whole run, in the sampler and the learner."""
-        if self._trained():
-            self._features.clear()
+        self._features.clear()
 
     def inputs(self, ids: Tensor, branches: Sequence[Branch], positions: Tensor, recompute: bool) -> dict[str, Any]:
         is_patch = ids < 0

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Literal
 
@@ -39,6 +39,7 @@ class Context:
     services: Services
     prompt_field: str = "prompt"
     answer_field: str = "answer"
+    special_tokens: Callable[[], Sequence[str]] = tuple
 
     def gold(self, row: dict[str, Any]) -> Any:
         return required(row, self.answer_field, "data.answer_field")

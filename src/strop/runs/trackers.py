@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Literal, Self
 import pydantic
 
 from strop.errors import InputError, shorten
+from strop.plugins import WithPlugins
 from strop.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,8 @@ class TrackerSettings(Settings):
 
     use: Literal["tensorboard", "wandb", "mlflow"]
     project: str = "strop"
+    names: Literal["verl"] | None = None
+    """Whose names the main metrics also get."""
 
     @pydantic.model_validator(mode="after")
     def _applicable(self) -> Self:
@@ -152,10 +155,11 @@ def _serve(tracker: TrackerSettings, run: Tracked, lines: Iterator[tuple[int, di
 
     try:
         check_installed(tracker)
+        named = tracker.names and WithPlugins("metric_names", {})[tracker.names]
         with _OPEN[tracker.use](run, tracker.project) as write:
-            for line in lines:
+            for step, values in lines:
                 try:
-                    write(*line)
+                    write(step, named(step, values) if named else values)
                 except Exception as error:  # its server may come back
                     warn(error)
     except (Exception, SystemExit) as error:

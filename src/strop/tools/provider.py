@@ -47,6 +47,8 @@ class Provider(abc.ABC):
     schemas: dict[str, Schema]
     """By the tool's name."""
     uses_workspace = False
+    own_format: Any = None
+    """An inline format to be called in, in place of the recipe's."""
 
     def __init__(self, settings: ToolSettings, code: UserCode, is_async: bool, keeps_state: bool = False) -> None:
         self.settings, self.name = settings, settings.name or code.name
@@ -61,6 +63,9 @@ class Provider(abc.ABC):
     def problem(self, name: str, arguments: dict[str, Any]) -> str | None:
         """What is wrong with these arguments, in words for the policy."""
         return None
+
+    def offers(self, row: dict[str, Any], name: str) -> bool:
+        return True
 
     def check_row(self, row: dict[str, Any]) -> None:  # noqa: B027
         """Raises an InputError if an episode on this row could not work."""

@@ -13,7 +13,7 @@ from strop.errors import InputError, Outage, RunError, did_you_mean, shorten
 from strop.services.sandbox.files import files_of
 from strop.services.sandbox.settings import SandboxSettings
 from strop.services.services import Services
-from strop.tools.built_in import provider_for
+from strop.tools.built_in import providers_for
 from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation
 from strop.tools.schema import Schema
@@ -37,7 +37,7 @@ class Toolbox:
     ) -> None:
         self.services = Services(sandbox)
         context = Context(self.services, tool_format, any(each.needs_workspace for each in settings))
-        self.providers = [provider_for(each, context) for each in settings]
+        self.providers = [provider for each in settings for provider in providers_for(each, context)]
         self._provider_of: dict[str, Provider] = {}
         for provider in self.providers:
             for name in provider.schemas:
@@ -74,6 +74,19 @@ class Toolbox:
             for name, provider in self._provider_of.items()
             if names is None or name in names or provider.name in names
         ]
+
+    def for_row(self, row: dict[str, Any], names: list[str] | None) -> list[str] | None:
+        """Those of `names` that the row may use, if a tool has rules of its own."""
+        chosen = self.chosen(names)
+        offered = [name for name in chosen if self._provider_of[name].offers(row, name)]
+        return names if offered == chosen else offered
+
+    @property
+    def own_format(self) -> Any:
+        formats = [provider.own_format for provider in self.providers if provider.own_format]
+        if formats and len(self.providers) > 1:
+            raise InputError("tools: one of them is called in a format of its own, so it must be the only entry")
+        return next(iter(formats), None)
 
     def schemas(self, names: Sequence[str]) -> list[Schema]:
         return [self._provider_of[name].schemas[name] for name in names]

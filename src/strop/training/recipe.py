@@ -194,6 +194,7 @@ class Recipe(Settings):
         if self.reward and not data.eval:
             yield "in supervised training a reward only grades `data.eval`, which is not set"
         idle = [f"rollout.{key}" for key in self.rollout.changed() & {"samples_per_task", "max_lag"}]
+        idle += ["data.max_prompt_tokens"] * bool(data.max_prompt_tokens and not self.reward)
         idle += ["train.max_logprob_gap"] * bool(self.train.max_logprob_gap)
         if not self.reward:  # no episode is ever played
             idle += [f"rollout.{key}" for key in self.rollout.changed() - {"max_context_tokens"}]

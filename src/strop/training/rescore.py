@@ -7,9 +7,13 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer
+
+from strop.chat.codec import special_tokens
 from strop.episodes.episode import Episode, scored
 from strop.errors import InputError, RunError, shorten
 from strop.rewards.grader import Grader
@@ -47,9 +51,8 @@ def rescore(run: Path, overrides: Sequence[str], of_evaluations: bool, step: int
     with Display().open() as display:
         if not folder.info()["recipe"]["reward"]:
             log.warning("%s had no reward, so each episode's earlier one counts as 0.", run)
-        grader = Grader(
-            recipe.reward, Context(Services(recipe.sandbox), recipe.data.prompt_field, recipe.data.answer_field)
-        )
+        fields = recipe.data.prompt_field, recipe.data.answer_field
+        grader = Grader(recipe.reward, Context(Services(recipe.sandbox), *fields, partial(_special_tokens, run)))
         return stopping.run(_report(grader, paths, display))
 
 
@@ -110,3 +113,9 @@ def describe(report: Report) -> str:
         * bool(report["outages"])
     )
     return printable("\n".join(lines))
+
+
+def _special_tokens(run: Path) -> list[str]:
+    if not (file := run / "tokenizer.json").is_file():
+        raise InputError(f"This reward needs {file}. Resuming the run writes it.")
+    return special_tokens(Tokenizer.from_file(str(file)))

@@ -9,7 +9,7 @@ from strop.agents.agent import find_agent
 from strop.agents.rules import Rules
 from strop.agents.runner import Runner
 from strop.agents.transcript import demonstrated
-from strop.agents.user import User
+from strop.agents.user import user_for
 from strop.algorithms.own import check_own_code
 from strop.chat.chat import Chat
 from strop.data.conversations import Conversation
@@ -45,8 +45,13 @@ class Setup:
                 "agent: only an `async def` can use the recipe's `tools` and `user`. Others bring their own."
             )
         toolbox = Toolbox(recipe.tools, recipe.sandbox, recipe.tool_format)
+        self._format = toolbox.own_format or recipe.tool_format
+        if toolbox.own_format and recipe.tool_format != "auto":
+            raise InputError("tool_format has no effect on these tools, which are called in a format of their own")
         fields = recipe.data.prompt_field, recipe.data.answer_field
-        grader = Grader(recipe.reward, Context(Services(recipe.sandbox), *fields))
+        grader = Grader(
+            recipe.reward, Context(Services(recipe.sandbox), *fields, lambda: self.chat.codec.special_tokens)
+        )
         is_same_model = info and info["recipe"]["model"]["path"] == recipe.model.path
         pinned = checkpoints.pinned_base(run) if run and is_same_model else None
         self.model = recipe.model
@@ -70,11 +75,11 @@ class Setup:
         if recipe.chat.template:
             self.tokenizer.chat_template = self.chat.template.source  # checkpoints and exports carry it
         self.chat.check_tools(toolbox.schemas(toolbox.chosen(None)))
-        self.runner = Runner(agent, self.chat, toolbox, grader, User(recipe.user) if recipe.user else None)
+        self.runner = Runner(agent, self.chat, toolbox, grader, user_for(recipe.user) if recipe.user else None)
         rollout = recipe.rollout
         stop_ids = frozenset() if rollout.ignore_eos else self.chat.stop_ids
         params = Params(rollout.max_tokens_per_turn, recipe.seed, rollout.temperature, stop_ids=stop_ids)
-        self.rules = Rules(params, rollout.max_turns, self._context_tokens())
+        self.rules = Rules(params, rollout.max_turns, self._context_tokens(), rollout.max_response_tokens)
         self.model = self.model.model_copy(
             update={"rope_tokens": self.model.rope_tokens or self.rules.max_context_tokens}
         )
@@ -162,7 +167,7 @@ class Setup:
                         "the chat template cannot turn thinking on or off. Set `data.thinking_field: null`."
                     )
                 settings.template_args["enable_thinking"] = thinking
-            tool_format, end_ids = self.recipe.tool_format if has_tools else None, files.load_end_ids(self.model.path)
+            tool_format, end_ids = self._format if has_tools else None, files.load_end_ids(self.model.path)
             self._chats[has_tools, thinking] = Chat(
                 self.tokenizer, settings, tool_format, end_ids, self._today, self._eyes
             )

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+from strop.plugins import WithPlugins
 from strop.rewards.built_in import code_tests, gold_text, judge, reward_model, sql_match, terms
 from strop.rewards.reward import Context, Reward, RewardSettings
 from strop.settings import ByUse
 from strop.workers.code import find
 
-BUILT_IN: dict[str, tuple[type[RewardSettings], Callable[[Any, Context], Reward]]] = {
+_OWN: dict[str, tuple[type[RewardSettings], Callable[[Any, Context], Reward]]] = {
     "math": (RewardSettings, gold_text.Math),
     "exact_match": (gold_text.ExactMatchSettings, gold_text.ExactMatch),
     "token_f1": (RewardSettings, gold_text.TokenF1),
@@ -22,11 +23,13 @@ BUILT_IN: dict[str, tuple[type[RewardSettings], Callable[[Any, Context], Reward]
     "tool_use": (RewardSettings, terms.ToolUse),
     "reported": (RewardSettings, terms.Reported),
 }
+BUILT_IN = WithPlugins("rewards", _OWN)
 
-reward_settings = ByUse(RewardSettings, {name: settings for name, (settings, _) in BUILT_IN.items()})
+reward_settings = ByUse(RewardSettings, BUILT_IN)
 
 
 def reward_for(settings: RewardSettings, context: Context) -> Reward:
     if isinstance(settings.use, str) and settings.use in BUILT_IN:
-        return BUILT_IN[settings.use][1](settings, context)
+        made: Reward = BUILT_IN[settings.use][1](settings, context)
+        return made
     return Reward(settings, context, find(settings.use, "reward", BUILT_IN))

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from strop.settings import ByUse
+from strop.plugins import WithPlugins
+from strop.settings import ByUse, listed
 from strop.tools.built_in import calculator, editor, mcp, remote, sandboxed, search, sql, web_search, zoom
 from strop.tools.functions import Functions
 from strop.tools.provider import Context, Provider, ToolSettings
@@ -14,7 +15,7 @@ def _calculator(settings: ToolSettings, context: Context) -> Provider:
     return Functions(settings, UserCode("calculator", calculator.calculator))
 
 
-BUILT_IN: dict[str, tuple[type[ToolSettings], Callable[[Any, Context], Provider]]] = {
+_OWN: dict[str, tuple[type[ToolSettings], Callable[[Any, Context], Provider]]] = {
     "calculator": (ToolSettings, _calculator),
     "python": (sandboxed.PythonSettings, sandboxed.Python),
     "bash": (sandboxed.BashSettings, sandboxed.Bash),
@@ -26,11 +27,12 @@ BUILT_IN: dict[str, tuple[type[ToolSettings], Callable[[Any, Context], Provider]
     "mcp": (mcp.McpSettings, mcp.Mcp),
     "remote": (remote.RemoteSettings, remote.Remote),
 }
+BUILT_IN = WithPlugins("tools", _OWN)
 
-tool_settings = ByUse(ToolSettings, {name: settings for name, (settings, _) in BUILT_IN.items()})
+tool_settings = ByUse(ToolSettings, BUILT_IN)
 
 
-def provider_for(settings: ToolSettings, context: Context) -> Provider:
+def providers_for(settings: ToolSettings, context: Context) -> list[Provider]:
     if isinstance(settings.use, str) and settings.use in BUILT_IN:
-        return BUILT_IN[settings.use][1](settings, context)
-    return Functions(settings, find(settings.use, "tools", BUILT_IN))
+        return list(listed(BUILT_IN[settings.use][1](settings, context)))
+    return [Functions(settings, find(settings.use, "tools", BUILT_IN))]

@@ -1,0 +1,3 @@
+interaction:
+  - class_name: shop.customer.CustomerInteraction
+    config: {patience: 2}

@@ -17,6 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import strop as package
 from strop.compat import scores
 from strop.compat.loading import loading
+from strop.compat.rows import extra_fields
 from strop.errors import InputError
 from strop.training.setup import Setup
 from strop.training.splits import load_split
@@ -80,7 +81,7 @@ def test_a_verl_project_trains(project, tmp_path, strop):
 
 
 def test_its_tools_interaction_and_reward_get_what_verl_gives_them(project, family_folder):
-    rows = [row_of(SHOP, agent_name="tool_agent"), row_of({"index": 1}, agent_name=None)]
+    rows = [row_of(SHOP, agent_name="tool_agent"), row_of(SHOP, agent_name=None)]
     rows += [row_of(SHOP | {"tool_selection": ["price"]}, agent_name="tool_agent")]
     recipe = project("verl_style", "run.sh", family_folder("Qwen2"), rows)
     recipe.rollout.max_response_tokens, recipe.rollout.max_context_tokens = 900, 2500
@@ -90,10 +91,10 @@ def test_its_tools_interaction_and_reward_get_what_verl_gives_them(project, fami
     assert '"items": {"type": "integer"}' in prompt
     shown = "".join(f"\n<tool_response>\n{each}\n</tool_response>" for each in results(episode))
     assert episode.notes["seen"] == f"{calls}\nuser{shown}\nassistant\n#### 8\nuser\nAre you sure?\nassistant\n#### 7"
-    assert (episode.reward, episode.reward_parts) == (pytest.approx(1.2), {"acc": 1, "turns": 6})
+    assert (episode.reward, episode.reward_parts) == (pytest.approx(1.2), {"acc": 1, "turns": 6, "calls": 2})
 
-    episode, [prompt] = scripted(recipe, ["#### 7"], row=1)
-    assert episode.reward == 1 and "tools" not in prompt
+    episode, [prompt] = scripted(recipe, ["#### 8"], row=1)
+    assert episode.reward == 0 and "tools" not in prompt
     _, [prompt] = scripted(recipe, ["#### 7"], row=2)
     assert "Price some" in prompt and "Count what" not in prompt
 
@@ -149,6 +150,14 @@ def test_an_async_reward_and_one_that_needs_more_of_verl(tmp_path):
         runner_for(chat_for("qwen2_5"), reward={"use": "verl", "function": f"{tmp_path}/b.py"})
 
 
+def test_code_earns_the_share_of_its_first_ten_tests(bubblewrap):
+    tests = json.dumps({"inputs": list(map(str, range(12))), "outputs": ["0", "1", "4", *["x"] * 7, "100", "121"]})
+    row = row_of({}, tests, data_source="apps")
+    assert (
+        play(chat_for("qwen2_5"), ["```python\nprint(int(input()) ** 2)\n```"], row=row, reward="verl")[0].reward == 0.3
+    )
+
+
 def test_an_installed_verl_is_never_shadowed(tmp_path, monkeypatch):
     (tmp_path / "verl").mkdir()
     (tmp_path / "verl/__init__.py").write_text("REAL = True")
@@ -186,11 +195,16 @@ def test_verls_stock_tools_run_as_ours_under_their_own_schemas(tmp_path, bubblew
         row = row_of({"tools_kwargs": {"calc_gsm8k_reward": {"create_kwargs": {"ground_truth": "7"}}}})
         episode, seen = use(toolbox, *calls, row=row)
     hits = 'Doc 1 (Title: "Oslo")\nA city.\n\nDoc 2 (Title: "Oslo")\nA city.'
-    assert toolbox.chosen(None) == [name for name, _ in calls] and episode.notes["tool_rewards"] == "[-0.05]"
+    assert toolbox.chosen(None) == [name for name, _ in calls] and extra_fields(episode)["tool_rewards"] == [
+        0,
+        0,
+        -0.05,
+        0,
+    ]
     assert [text for _, text in seen] == [
         "ab" * 50 + "...(truncated)..." + "ab" * 50,
         json.dumps({"result": f"{hits}\n---\n{hits}"}),
-        "Current parsed answer='#### 8' reward=0.0",
+        "Current parsed answer='8' reward=0.0",
         "noon",
     ]
 

@@ -65,7 +65,7 @@ def test_verls_defaults_hold_where_nothing_is_said(imported):
         ),
         (
             "A.policy_loss.loss_mode=gspo A.loss_agg_mode=token-mean A.clip_ratio_low=3e-4 A.clip_ratio_c=10",
-            {"loss": "gspo", "aggregation": "episode_mean", "clip_low": 3e-4},
+            {"loss": "gspo", "aggregation": "token_mean", "clip_low": 3e-4},
         ),
         (
             "algorithm.adv_estimator=reinforce_plus_plus algorithm.use_kl_in_reward=True algorithm.gamma=0.9",
@@ -115,6 +115,7 @@ def test_an_sft_script(imported):
         "  data.messages_key=chat model.path=org/model model.lora_rank=8 optim.lr=1e-5 engine.strategy=fsdp2\n"
     )
     recipe, _ = imported("sft.sh", 8)
+    assert recipe.cluster.learners == 8
     assert (recipe.algorithm.use, recipe.data.messages_field, recipe.model.lora.alpha) == ("sft", "chat", 16)
     assert (recipe.train.epochs, recipe.train.tasks_per_step, recipe.rollout.max_context_tokens) == (4, 256, 1024)
 
@@ -148,6 +149,9 @@ def test_verltools_own_tools_become_ours(imported, monkeypatch):
         (f"{LAUNCH} $(cat more.txt)", "run.sh line 1: the argument .* is not understood"),
         (f"{LAUNCH} data.train_batch_size=many", "data.train_batch_size is 'many'"),
         (f"{LAUNCH} algorithm.adv_estimator=grpo", "strop would refuse it"),
+        (f"n=1; ((n *= 2))\n{LAUNCH} data.seed=$n", "run.sh line 1: .* is not understood"),
+        (f"n=$(nvidia-smi && echo 1 || echo 2)\n{LAUNCH} data.seed=$n", "run.sh line 1: only running"),
+        (f"{LAUNCH} actor_rollout_ref.model.lora_adapter_path=a", "something else would be learned"),
         ("f() { f; }; f", "without end"),
         ("echo hello", "does not start a trainer"),
     ],
@@ -163,9 +167,13 @@ a="x  y"; e=; path=/data/set.v2/train.parquet; list=(one "two three" ''); list+=
 f() { local own=$1; shift; inner="$own-$#"; }; f p q r
 : ${made:=later}; [[ $path == *.parquet && -z $e ]] && kind=table || kind=other
 if (( n > 9 )); then size=big; elif [ $n -ge 5 ]; then size=middle; else size=small; fi
+g() { local n=1; }; g; (n=2; cd /); wrapped=[a,\
+b,\
+c,\
+d]
 for each in u v; do joined="${joined:-}${each},"; done
 python $a "$a" '$a' "${list[@]}" ${#list[@]} "${list[1]}" k="${list[*]}" ${e:-d} ${e-d} ${a:+"set $n"} ${none:+no} \
-  ${path##*/} ${path%/*} ${path%%.*} ${path//\//_} "${kind^^}" $inner $made $kind $size ${joined%,} "$@" $1 \
+  ${path##*/} ${path%/*} ${path%%.*} ${path//\//_} "${kind^^}" $wrapped $inner $made $kind $size ${joined%,} "$@" $1 \
   $((n / 2 * (3 + -n) % 4)) $(( ${n} ** 2 )) a\ b "q\"r\$s" x=[1,'2'] "$(basename $path .parquet) z" "one \
 two" $'t\tu' "${a} ${n}"
 """

@@ -188,12 +188,7 @@ def chat_of(folder, tool_format=None):
 def load(folder, **settings):
     settings = ModelSettings(path=folder, rope_tokens=CONTEXT, **settings)
     model = Model(settings, torch.device("cpu"), vocabulary_of(folder), learns=True)
-    torch.manual_seed(1)
-    for name, parameter in model.network.named_parameters():
-        if "lora_B" in name:  # a new adapter changes nothing, which would hide its absence
-            parameter.data.normal_(std=0.1)
-    model.forget_copies()
-    return model
+    return tiny.with_a_real_adapter(model)
 
 
 def play(model, folder, meanwhile=None, **sampler_settings):

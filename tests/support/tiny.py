@@ -72,6 +72,10 @@ def save_word_model(folder, words, source="{% for each in messages %}{{ each.con
 def load(folder, device="cpu", dtype="float32", lora=None):
     model = Model(ModelSettings(path=folder, dtype=dtype, lora=lora), torch.device(device), VOCABULARY, learns=True)
     model.fast = False  # the fast paths have tests of their own, against this one
+    return with_a_real_adapter(model)
+
+
+def with_a_real_adapter(model):
     torch.manual_seed(1)
     for name, parameter in model.network.named_parameters():
         if "lora_B" in name:  # a new adapter changes nothing, which would hide its absence

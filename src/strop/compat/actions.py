@@ -1,10 +1,11 @@
 """The tools `verltool`: VerlTool's `BaseTool`s, which are given a whole turn and find their own syntax in it."""
 
 import asyncio
+import contextlib
 import functools
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
@@ -12,12 +13,18 @@ from pydantic import Field
 from strop.chat.calls import Parsed, ParsedCall, Schema
 from strop.chat.inline import Inline
 from strop.compat.loading import loading, module_of, source_of
+from strop.compat.rows import extra_info, late_imports
+from strop.episodes.episode import Episode
+from strop.episodes.messages import images_of
 from strop.errors import InputError
+from strop.services.sandbox.sandbox import Sandbox
 from strop.settings import LocalPath, OneOrMany
 from strop.tools.functions import Functions
-from strop.tools.provider import Context, Provider, ToolSettings
+from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation
 from strop.workers.code import SourceFile, UserCode
+
+_IMAGES = "images of the prompt"
 
 
 class ActionSettings(ToolSettings):
@@ -62,10 +69,17 @@ def _tool_in(file: SourceFile) -> Any:
 def _trajectory(files: Sequence[SourceFile]) -> type:
     class Trajectory:
         def __init__(self, task: dict[str, Any]) -> None:
+            images = task.get(_IMAGES)
             self._tools, self._id = list(map(_tool_in, files)), uuid.uuid4().hex
-            self._extra = task.get("extra_info") or {}
+            self._extra = extra_info(task) | {"is_last_step": False, "finish": False}
+            if images:
+                self._extra["images"] = images
 
         def act(self, action: str) -> Observation:
+            with late_imports():
+                return self._act(action)
+
+        def _act(self, action: str) -> Observation:
             if not (tool := next((each for each in self._tools if _understands(each, action)), None)):
                 return Observation(status="malformed")
             given = [self._id], [action], [dict(self._extra)]
@@ -98,6 +112,13 @@ class Actions(Functions):
             _tool_in(file)
         self.own_format = _WholeTurn(("", ""), stops=tuple(settings.stops))
         super().__init__(settings, UserCode("verltool", _trajectory(files)))
+
+    def check_row(self, row: dict[str, Any]) -> None:
+        extra_info(row)
+
+    def open(self, episode: Episode, workspace: Sandbox | None) -> contextlib.AbstractAsyncContextManager[Caller]:  # type: ignore[override]
+        images = [url for message in episode.messages for url in images_of(message)]
+        return super().open(replace(episode, task=episode.task | {_IMAGES: images}), workspace)
 
     def offers(self, row: dict[str, Any], name: str) -> bool:
         return bool(row.get("use_tool", True))

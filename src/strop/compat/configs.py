@@ -12,12 +12,16 @@ from strop.errors import InputError
 _FROM_THE_ENVIRONMENT = re.compile(r"\$\{oc\.env:\s*(\w+)\s*(?:,\s*([^}]*))?\}")
 
 
-def read_yaml(path: Path) -> dict[str, Any]:
+def from_the_environment(text: str) -> str:
     def variable(found: re.Match[str]) -> str:
         if (value := os.environ.get(found[1], found[2])) is None:
-            raise InputError(f"{path} needs the environment variable {found[1]}")
-        return value
+            raise InputError(f"{found[0]} needs the environment variable {found[1]}")
+        return value if found[1] in os.environ else value.strip().strip("'\"")
 
+    return _FROM_THE_ENVIRONMENT.sub(variable, text)
+
+
+def read_yaml(path: Path) -> dict[str, Any]:
     try:
         values = yaml.safe_load(path.read_bytes())
     except (OSError, yaml.YAMLError) as error:
@@ -30,6 +34,10 @@ def read_yaml(path: Path) -> dict[str, Any]:
             return {key: resolved(each) for key, each in value.items()}
         if isinstance(value, list):
             return list(map(resolved, value))
-        return _FROM_THE_ENVIRONMENT.sub(variable, value) if isinstance(value, str) else value
+        if not isinstance(value, str):
+            return value
+        if (text := from_the_environment(value)) == "null" != value:
+            return None
+        return float(text) if re.fullmatch(r"-?\d+\.?\d*[eE][-+]?\d+", value) else text
 
     return {key: resolved(each) for key, each in values.items()}

@@ -2,15 +2,13 @@
 
 import contextlib
 import copy
-import uuid
-import weakref
 from pathlib import Path
 from typing import Any, ClassVar
 
 from strop.agents.user import User, UserSettings
 from strop.compat import stock
 from strop.compat.loading import class_named, entries, loading
-from strop.compat.reward import note_step
+from strop.compat.rows import Agent, agent_data, extra_info, has_many_turns
 from strop.episodes.episode import Episode, Message
 from strop.errors import InputError, did_you_mean
 from strop.settings import LocalPath
@@ -19,6 +17,7 @@ from strop.workers.code import UserCode
 
 class InteractionSettings(UserSettings):
     config: LocalPath
+    default_agent: Agent = "tool_agent"
 
     idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
 
@@ -26,7 +25,7 @@ class InteractionSettings(UserSettings):
 class Interactions(User):
     def __init__(self, settings: InteractionSettings) -> None:
         self._by_name: dict[str, Any] = {}
-        self._started: dict[int, str] = {}
+        self._default_agent = settings.default_agent
         for entry in entries(config := Path(settings.config), "interaction"):
             cls = stock.CLASSES.get(dotted := entry["class_name"]) or class_named(dotted, config)
             name = entry.get("name") or dotted.rpartition(".")[2].removesuffix("Interaction").lower()
@@ -44,23 +43,23 @@ class Interactions(User):
         return episode, copy.deepcopy(messages)
 
     async def _respond(self, episode: Episode, messages: list[Message]) -> str | None:
-        if not (given := copy.deepcopy(_kwargs(episode.task))):
+        if not (given := _kwargs(episode.task)) or not has_many_turns(episode.task, self._default_agent):
             return None
-        interaction = self._by_name[given["name"]]
-        if (key := id(episode)) not in self._started:
-            self._started[key] = uuid.uuid4().hex
-            weakref.finalize(episode, self._started.pop, key)
-            await interaction.start_interaction(self._started[key], **given)
-        is_over, text, score, _ = await interaction.generate_response(self._started[key], messages, **given)
-        note_step(episode, "turn_scores", score)
+        interaction, data = self._by_name[given["name"]], agent_data(episode)
+        if not data.has_met_the_user:
+            data.has_met_the_user = True
+            await interaction.start_interaction(data.request_id, **given)
+        is_over, text, score, _ = await interaction.generate_response(data.request_id, messages, **given)
+        if score is not None:
+            data.note("turn_scores", score)
         if is_over:
             with contextlib.suppress(TypeError):  # verl never calls it, and its own base class takes no id
-                await interaction.finalize_interaction(self._started[key])
+                await interaction.finalize_interaction(data.request_id)
         return None if is_over else text or " "
 
 
 def _kwargs(row: dict[str, Any]) -> dict[str, Any]:
-    return (row.get("extra_info") or {}).get("interaction_kwargs") or {}
+    return extra_info(row, "interaction_kwargs")
 
 
 ENTRY = InteractionSettings, Interactions

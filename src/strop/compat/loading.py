@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib
 import importlib.util
+import re
 import sys
 import types
 from collections.abc import Iterator
@@ -28,8 +29,8 @@ _MODULES: dict[str, dict[str, Any]] = {
         ("default_compute_score", "_default_compute_score"), scores.by_data_source
     ),
     "verl.utils.reward_score.gsm8k": {"compute_score": scores.gsm8k, "extract_solution": scores.gsm8k_answer},
-    "verl.utils.reward_score.math_reward": {"compute_score": scores.math_reward},
-    "verl.utils.reward_score.math_dapo": {"compute_score": scores.math_dapo},
+    "verl.utils.reward_score.math_reward": {"compute_score": scores.math_reward, **scores.BOXES},
+    "verl.utils.reward_score.math_dapo": {"compute_score": scores.math_dapo, **scores.BOXES},
     "verl.utils.reward_score.geo3k": {"compute_score": scores.geo3k},
     "verl.utils.reward_score.search_r1_like_qa_em": {"compute_score": scores.search_r1},
     "verl_tool.servers.tools.base": {"BaseTool": stand_ins.ActionTool, "register_tool": stand_ins.unchanged},
@@ -38,7 +39,9 @@ _MODULES: dict[str, dict[str, Any]] = {
 
 @contextlib.contextmanager
 def loading(what: str) -> Iterator[None]:
-    absent = {top for top in ("verl", "verl_tool") if top not in sys.modules and not _is_installed(top)}
+    absent = {top for top in ("verl", "verl_tool") if not _is_there(top)}
+    for name in absent:
+        sys.modules.pop(name, None)
     for name, members in _MODULES.items():
         if name.partition(".")[0] in absent:
             vars(_made(name)).update(members)
@@ -55,9 +58,15 @@ def loading(what: str) -> Iterator[None]:
             del sys.modules[name]
 
 
-def _is_installed(package: str) -> bool:
-    """A mere folder of that name, with a user's own tools in it, is not the package."""
+def _is_there(package: str) -> bool:
+    """Installed, or stood in for already. A mere folder of that name, with a user's own tools in it, is neither."""
+    if module := sys.modules.get(package):
+        return not module.__spec__ or bool(module.__spec__.origin)
     return bool((spec := importlib.util.find_spec(package)) and spec.origin)
+
+
+def _is_a_stand_in(package: str) -> bool:
+    return (top := sys.modules.get(package.partition(".")[0])) is not None and not top.__spec__
 
 
 def _made(name: str) -> types.ModuleType:
@@ -79,6 +88,9 @@ def module_of(path: str, text: str, package: str = "") -> types.ModuleType:
     if (folder := str(Path(path).parent)) not in sys.path and not package:
         sys.path.append(folder)
     with loading(path):
+        if package:  # so that it finds the files beside it
+            home = _made(package) if _is_a_stand_in(package) else importlib.import_module(package)
+            home.__path__ = [*home.__path__, folder]
         exec(compile(text, path, "exec"), vars(module))
     return module
 
@@ -113,4 +125,6 @@ def entries(config: Path, key: str) -> list[dict[str, Any]]:
     found = read_yaml(config).get(key)
     if not isinstance(found, list) or not all(isinstance(each, dict) and "class_name" in each for each in found):
         raise InputError(f"{config} needs a list `{key}`, whose entries each have a `class_name`")
+    if left := re.search(r"\$\{[\w.:]+[,}]", str([each.get("config") for each in found])):
+        raise InputError(f"{config}: of OmegaConf's references only oc.env is understood, and not {left[0]}")
     return found

@@ -3,7 +3,7 @@
 _SAME = {
     "reward/mean": "critic/score/mean",
     "eval/reward/mean": "val-core/all/reward/mean",
-    "loss": "actor/pg_loss",
+    "loss": "actor/loss",
     "entropy": "actor/entropy",
     "kl": "actor/kl_loss",
     "grad_norm": "actor/grad_norm",

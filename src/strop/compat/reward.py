@@ -12,24 +12,18 @@ from typing import Any, ClassVar
 
 from pydantic import Field
 
-from strop.compat import scores
+from strop.compat import code_score, scores
 from strop.compat.loading import module_of, source_of
+from strop.compat.rows import extra_fields, extra_info
 from strop.data.values import required
 from strop.episodes.episode import Episode, Segment
 from strop.errors import InputError, did_you_mean
 from strop.rewards.reward import Context, Reward, RewardSettings
+from strop.rewards.verdict import Verdict
 from strop.settings import Code
 from strop.workers.code import SourceFile, UserCode, is_async
 
 log = logging.getLogger(__name__)
-
-STEP_REWARDS = ("tool_rewards", "turn_scores")
-"""Notes of an episode, each a JSON list."""
-
-
-def note_step(episode: Episode, name: str, reward: Any) -> None:
-    if reward is not None:
-        episode.notes[name] = json.dumps([*json.loads(episode.notes.get(name, "[]")), float(reward)])
 
 
 class VerlRewardSettings(RewardSettings):
@@ -95,9 +89,24 @@ class VerlReward(Reward):
         super().__init__(settings, context, UserCode(name, call), [__name__])
 
     def check_row(self, row: dict[str, Any]) -> None:
-        source = self._about(row)["data_source"]
-        if not self._call.file:
-            scores.rule_for(source)
+        extra_info(row)
+        if self._is_code(about := self._about(row)):
+            self._code_score.check(about["ground_truth"])
+        elif not self._call.file:
+            scores.rule_for(about["data_source"])
+
+    async def judge(self, episodes: list[Episode]) -> list[Verdict]:
+        if self._is_code(about := self._about(episodes[0].task)):
+            return [await self._code_score.verdict(episodes[0], about["ground_truth"])]
+        return await super().judge(episodes)
+
+    def _is_code(self, about: dict[str, Any]) -> bool:
+        return not self._call.file and about["data_source"] in code_score.SOURCES
+
+    @cached_property
+    def _code_score(self) -> code_score.CodeScore:
+        """Only now, since other rows need no sandbox."""
+        return code_score.CodeScore(self.context)
 
     def identity(self) -> dict[str, Any]:
         code = self._call.file and UserCode(self.name, self._call.file).fingerprint()
@@ -106,10 +115,9 @@ class VerlReward(Reward):
     def arguments(self, episode: Episode) -> tuple[Any, ...]:
         path = episode.path(len(episode.segments) - 1 if episode.segments else None)
         response: list[Segment] = list(dropwhile(lambda each: not each.is_turn, path))
-        told = {name: json.loads(episode.notes.get(name, "[]")) for name in STEP_REWARDS}
-        told |= {"num_turns": 2 * len(episode.turns), "rollout_reward_scores": {}}
+        told = extra_fields(episode) | {"num_turns": 2 * len(episode.turns), "rollout_reward_scores": {}}
         text = self._special.sub("", "".join(each.text for each in response))
-        extra = (episode.task.get("extra_info") or {}) | told
+        extra = extra_info(episode.task) | told
         return (
             copy.deepcopy(self._about(episode.task) | {"solution_str": text, "extra_info": extra} | self._own.kwargs),
         )

@@ -90,13 +90,13 @@ _RULES: dict[str, Callable[[str, Any], Any]] = {
     "hiyouga/geometry3k": geo3k,
     "searchR1_(nq|triviaqa|popqa|hotpotqa|2wikimultihopqa|musique|bamboogle)": search_r1,
 }
-CODE_SOURCES = ("codecontests", "apps", "codeforces", "taco")
 
 
 def rule_for(data_source: Any) -> Callable[[str, Any], Any]:
     if not (rule := next((rule for names, rule in _RULES.items() if re.fullmatch(names, str(data_source))), None)):
-        cure = "Use the reward `code_tests`" if data_source in CODE_SOURCES else "Give the reward a `function`"
-        raise InputError(f"there is no built-in rule for the data_source {data_source!r}. {cure}.")
+        raise InputError(
+            f"there is no built-in rule for the data_source {data_source!r}. Give the reward a `function`."
+        )
     return rule
 
 
@@ -110,6 +110,15 @@ def _last_box(text: str, opening: str) -> str | None:
         return None
     depths = accumulate((letter == "{") - (letter == "}") for letter in rest)
     return next((rest[1:end] for end, depth in enumerate(depths) if not depth), None)
+
+
+BOXES: dict[str, Callable[[str], Any]] = {
+    "last_boxed_only_string": lambda text: (
+        None if (own := _last_box(text, "\\boxed{")) is None else f"\\boxed{{{own}}}"
+    ),
+    "remove_boxed": lambda text: text.removeprefix("\\boxed{")[:-1],
+}
+"""Two helpers that reward files often borrow."""
 
 
 def _replaced(text: str, pairs: list[tuple[str, str]]) -> str:

@@ -93,7 +93,7 @@ class _Gsm8kTool(BaseTool):
         return kwargs["create_kwargs"].get("ground_truth"), ToolResponse()  # the gold answer is all of its state
 
     async def execute(self, gold: Any, parameters: dict[str, Any], **kwargs: Any) -> tuple[ToolResponse, float, Any]:
-        answer = "#### " + str(parameters.get("answer", "")).removeprefix("#### ")
+        answer = str(parameters.get("answer", ""))
         reward = scores.gsm8k(answer, gold, "flexible")
         return ToolResponse(text=f"Current parsed {answer=} {reward=}"), 0.0 if reward else -0.05, {}
 

@@ -2,13 +2,12 @@
 
 import asyncio
 import contextlib
-import copy
+import functools
 import importlib
 import inspect
 import json
-import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -18,10 +17,8 @@ from pydantic import PositiveInt, model_validator
 
 from strop.compat import stock
 from strop.compat.loading import class_named, entries, loading, module_of, source_of
-from strop.compat.reward import note_step
+from strop.compat.rows import Agent, AgentData, agent_data, extra_info, has_many_turns, late_imports
 from strop.episodes.episode import Episode
-from strop.episodes.image_files import opened
-from strop.episodes.messages import images_of
 from strop.errors import InputError
 from strop.services.sandbox.sandbox import Sandbox
 from strop.settings import LocalPath
@@ -37,7 +34,7 @@ Execute = Callable[[dict[str, Any], dict[str, Any], Any], Awaitable[Any]]
 class VerlToolSettings(ToolSettings):
     config: LocalPath | None = None
     functions: LocalPath | None = None
-    default_agent: Literal["tool_agent", "single_turn_agent"] = "tool_agent"
+    default_agent: Agent = "tool_agent"
     max_output_chars: PositiveInt = 10_000
     keep: Literal["start", "ends", "end"] = "ends"
 
@@ -50,12 +47,6 @@ class VerlToolSettings(ToolSettings):
         return self
 
 
-def uses_tools(row: dict[str, Any], default_agent: str) -> bool:
-    if (agent := row.get("agent_name") or default_agent) not in ("tool_agent", "single_turn_agent"):
-        raise InputError(f"its agent_name is {agent!r}. Write that loop as a strop `agent`, and remove the field.")
-    return bool(agent == "tool_agent")
-
-
 class VerlTools(Provider):
     """One entry of a configuration. A stock tool runs as the provider of ours that it is mapped to."""
 
@@ -65,32 +56,33 @@ class VerlTools(Provider):
         super().__init__(settings, UserCode(next(iter(self.schemas), "verl"), _awaited), is_async=True)
 
     def offers(self, row: dict[str, Any], name: str) -> bool:
-        selected = (row.get("extra_info") or {}).get("tool_selection")
-        return uses_tools(row, self._own.default_agent) and (not selected or name in selected)
+        selected = extra_info(row).get("tool_selection")
+        return has_many_turns(row, self._own.default_agent) and (not selected or name in selected)
+
+    def check_row(self, row: dict[str, Any]) -> None:
+        extra_info(row, "tools_kwargs")
 
     def running(self) -> contextlib.AbstractAsyncContextManager[None]:
         return self._runs.provider.running() if isinstance(self._runs, stock.Mapped) else super().running()
 
     @contextlib.asynccontextmanager
     async def open(self, episode: Episode, workspace: Sandbox | None) -> AsyncIterator[Caller]:
-        if isinstance(runs := self._runs, stock.Mapped):
-            async with runs.provider.open(episode, workspace) as inner:
+        data, runs = agent_data(episode), self._runs
+        ours: Any = (
+            runs.provider.open(episode, workspace) if isinstance(runs, stock.Mapped) else contextlib.nullcontext()
+        )
+        async with ours as inner:
 
-                async def mapped(name: str, arguments: dict[str, Any]) -> Observation:
-                    return self._cut(await runs.call(inner, name, arguments))
+            async def call(name: str, arguments: dict[str, Any]) -> Observation:
+                if isinstance(runs, stock.Mapped):
+                    result = await runs.call(inner, name, arguments)
+                else:
+                    work = partial(runs, arguments, data.tools_kwargs.get(name) or {}, data)
+                    result = self._observe(await self.pool.call(Job(None, (work,), finish=_observation)))
+                data.note("tool_rewards", result.reward or 0.0)  # verl hands these to the reward, and adds none
+                return self._cut(replace(result, reward=None))
 
-                yield mapped
-            return
-        given = copy.deepcopy((episode.task.get("extra_info") or {}).get("tools_kwargs") or {})
-        data = _AgentData(episode, uuid.uuid4().hex, given, {})
-
-        async def call(name: str, arguments: dict[str, Any]) -> Observation:
-            job = Job(None, (partial(runs, arguments, given.get(name) or {}, data),), finish=_observation)
-            result = self._observe(await self.pool.call(job))
-            note_step(episode, "tool_rewards", result.reward)  # verl hands these to the reward, and adds none
-            return self._cut(replace(result, reward=None))
-
-        yield call
+            yield call
 
     def _cut(self, result: Observation) -> Observation:
         text, most = result.text, self._own.max_output_chars
@@ -101,36 +93,22 @@ class VerlTools(Provider):
         return replace(result, text="...".join(parts), truncated=True)
 
 
-@dataclass
-class _AgentData:
-    episode: Episode
-    request_id: str
-    tools_kwargs: dict[str, Any]
-    extra_fields: dict[str, Any]
-
-    @property
-    def messages(self) -> list[dict[str, Any]]:
-        return copy.deepcopy(self.episode.messages)
-
-    @property
-    def image_data(self) -> list[Any]:
-        return [opened(url) for message in self.episode.messages for url in images_of(message)]
-
-
 async def _awaited(work: Callable[[], Awaitable[Any]]) -> Any:
-    return await work()
+    with late_imports():
+        return await work()
 
 
 def _observation(returned: Any) -> Observation:
     response, reward, *_ = *(returned if isinstance(returned, tuple) else (returned,)), None
     if not hasattr(response, "text"):
-        response = SimpleNamespace(text=json.dumps(response) if isinstance(response, dict) else response)
+        text = json.dumps(response, ensure_ascii=False) if isinstance(response, dict) else str(response)
+        response = SimpleNamespace(text=text)
     if getattr(response, "video", None):
         raise InputError("a tool cannot return a video")
     return observed(Observation(response.text, images=getattr(response, "image", None) or (), reward=reward), 10**7)
 
 
-async def _by_instance(tool: Any, arguments: dict[str, Any], given: dict[str, Any], data: _AgentData) -> Any:
+async def _by_instance(tool: Any, arguments: dict[str, Any], given: dict[str, Any], data: AgentData) -> Any:
     """As in verl, an instance lasts for one call."""
     created = await tool.create(create_kwargs=given.get("create_kwargs", {}))
     instance = created[0] if isinstance(created, tuple) else created
@@ -140,7 +118,7 @@ async def _by_instance(tool: Any, arguments: dict[str, Any], given: dict[str, An
         await tool.release(instance)
 
 
-async def _by_function(function: Any, arguments: dict[str, Any], given: dict[str, Any], data: _AgentData) -> Any:
+async def _by_function(function: Any, arguments: dict[str, Any], given: dict[str, Any], data: AgentData) -> Any:
     is_async = inspect.iscoroutinefunction(function)
     return await (function(**arguments) if is_async else asyncio.to_thread(function, **arguments))
 
@@ -150,6 +128,17 @@ def _plain(schema: Any) -> dict[str, Any]:
     plain["function"].setdefault("description", "")
     plain["function"].setdefault("parameters", {"type": "object", "properties": {}})
     return plain
+
+
+@functools.cache
+def _function_tools(path: str, text: str) -> list[Any]:
+    with loading(path):
+        registry = importlib.import_module("verl.tools.function_tool").FUNCTION_TOOL_REGISTRY
+        before = dict(registry)
+        module_of(path, text)
+    if not (tools := [tool for name, tool in registry.items() if before.get(name) is not tool]):
+        raise InputError(f"tools: {path} has no function with `@function_tool`")
+    return tools
 
 
 def providers(settings: VerlToolSettings, context: Context) -> list[Provider]:
@@ -167,12 +156,7 @@ def providers(settings: VerlToolSettings, context: Context) -> list[Provider]:
             tool = cls(config=entry.get("config") or {}, tool_schema=schema and kind.model_validate(schema))
             found.append(VerlTools(settings, [_plain(tool.tool_schema)], partial(_by_instance, tool)))
     if path := settings.functions:
-        with loading(path):
-            registry = importlib.import_module("verl.tools.function_tool").FUNCTION_TOOL_REGISTRY
-            own = vars(module_of(path, source_of(path))).values()
-            tools = [tool for tool in registry.values() if any(tool.fn is each for each in own)]
-        if not tools:
-            raise InputError(f"tools: {path} has no function with `@function_tool`")
+        tools = _function_tools(path, source_of(path))
         found += [VerlTools(settings, [_plain(each.tool_schema)], partial(_by_function, each.fn)) for each in tools]
     return found
 

@@ -25,9 +25,11 @@ class Services:
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        async with contextlib.AsyncExitStack() as stack:
-            stack.push_async_callback(self.http.aclose)
-            if self.has_sandboxes:
-                stack.push_async_callback(self.sandboxes.aclose)
-                await self.sandboxes.check()
-            yield
+        async with contextlib.aclosing(self.http):
+            try:
+                if self.has_sandboxes:
+                    await self.sandboxes.check()
+                yield
+            finally:
+                if self.has_sandboxes:  # a row may have needed the first of them only now
+                    await self.sandboxes.aclose()

@@ -94,6 +94,7 @@ class AgentServer:
         is_bare = len(messages) == 1 and messages[0]["role"] == "user" and not images_of(messages[0])
         row = plain_row(question.task or {}) | {data.prompt_field: messages[0]["content"] if is_bare else messages}
         task = task_of(row, f"request {next(self._numbers)}", data)
+        task = replace(task, tools=toolbox.for_row(row, task.tools)) if question.task else task
         toolbox.check_row(row, toolbox.chosen(task.tools))
         return task
 

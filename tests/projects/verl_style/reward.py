@@ -10,4 +10,5 @@ def compute_score(data_source, solution_str, ground_truth, extra_info=None, bonu
         "seen": solution_str,
         "turns": extra_info["num_turns"],
         "pred": None,
+        "calls": extra_info.get("calls", 0),
     }

@@ -53,7 +53,9 @@ def algorithm(keys: Keys, response_tokens: int) -> dict[str, Any]:
         own["credit"] = "dr_grpo"
     keys.idle("only grpo reads it", "algorithm.norm_adv_by_std_in_grpo")
     own["loss"] = _chosen(keys, "A.actor.policy_loss.loss_mode", "vanilla", _LOSSES, "loss")
-    if own["loss"] in ("gspo", "sapo", "geo_mean"):
+    if own["loss"] == "gspo" and "A.actor.loss_agg_mode" in keys:
+        own["aggregation"] = _chosen(keys, "A.actor.loss_agg_mode", "token-mean", _AGGREGATIONS, "aggregation")
+    elif own["loss"] in ("gspo", "sapo", "geo_mean"):
         keys.idle(f"verl ignores it with {own['loss']}", "A.actor.loss_agg_mode")
     elif (mean := _chosen(keys, "A.actor.loss_agg_mode", "token-mean", _AGGREGATIONS, "aggregation")) != "token_mean":
         own["aggregation"] = mean
@@ -123,12 +125,13 @@ def _shaping(keys: Keys, response_tokens: int) -> dict[str, Any]:
         own["refill_rounds"] = max(batches - 1, 1) if batches > 0 else 100
     keys.idle("a group with one reward for all is replaced by one new task", *keys.under("algorithm.filter_groups."))
     keys.idle("a step asks for as many tasks as it lacks", "data.gen_batch_size")
+    manager = keys.peek(keys.first("reward.reward_manager.name", "reward_model.reward_manager"))
     homes = "reward.reward_kwargs.overlong_buffer_cfg.", "reward_model.reward_kwargs.overlong_buffer_cfg."
     for home in (*homes, "reward_model.overlong_buffer."):
-        if keys.take(f"{home}enable", False, "algorithm.overlong_penalty"):
+        if manager == "dapo" and keys.take(f"{home}enable", False, "algorithm.overlong_penalty"):
             own["overlong_penalty"] = keys.take(f"{home}penalty_factor", 1.0, "algorithm.overlong_penalty")
             own["overlong_share"] = keys.take(f"{home}len", 0, "algorithm.overlong_share") / response_tokens
-        keys.idle("the penalty is off, or is logged anyway", *keys.under(home))
+        keys.idle("only the manager dapo has this penalty, and strop always logs it", *keys.under(home))
     for key in ("reward.reward_kwargs.max_resp_len", "reward_model.reward_kwargs.max_resp_len"):
         keys.only(key, response_tokens, "the penalty ends at the response's own limit", "overlong_penalty" in own)
     return own

@@ -35,6 +35,7 @@ def reward(keys: Keys, launch: Launch) -> tuple[Any, str | None]:
     """With the field of the gold answer, if it needs to be told."""
     for key in ("reward_model.enable", "reward.reward_model.enable"):
         keys.only(key, False, "set the reward `reward_model` by hand")
+        keys.idle("it is for the reward model", *keys.under(key.removesuffix("enable") + "model."))
     manager = keys.first("reward.reward_manager.name", "reward_model.reward_manager")
     if (name := keys.take(manager, "naive", "reward")) in _MANAGERS:
         return _MANAGERS[name]
@@ -68,13 +69,16 @@ def of_verl(keys: Keys, launch: Launch) -> tuple[dict[str, Any], int]:
     if tools := {name: located(launch, path) for name, path in paths.items() if path}:
         side = keys.take(f"{_TURNS}tool_response_truncate_side", "middle", "tools.keep")
         found["tools"] = {"use": "verl", **tools} | ({} if side == "middle" else {"keep": _KEEP.get(side, side)})
-        found["tools"] |= {"default_agent": agent} if agent == "single_turn_agent" else {}
+        if agent == "single_turn_agent":
+            found["tools"]["default_agent"] = agent
+            keys.idle("as in verl, only rows whose agent_name is tool_agent get tools", f"{_TURNS}enable")
         found["tools"]["max_output_chars"] = keys.take(
             f"{_TURNS}max_tool_response_length", 256, "tools.max_output_chars"
         )
         keys.idle("every call of a turn runs, where verl drops the rest unseen", f"{_TURNS}max_parallel_calls")
     if path := keys.take(f"{_TURNS}interaction_config_path", None, "user.config"):
         found |= {"user": {"use": "verl", "config": located(launch, path)}, "chat": {"reasoning": "keep"}}
+        found["user"] |= {"default_agent": agent} if agent == "single_turn_agent" else {}
     if not found:
         keys.idle("there are no tools", *keys.under(_TURNS))
         return {}, 1

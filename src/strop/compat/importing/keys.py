@@ -9,7 +9,16 @@ from strop.errors import InputError, shorten
 
 _PREFIX = "actor_rollout_ref."
 
-# The first that matches counts. `A.` stands for the prefix above.
+# Keys that we lack, with the values at which they do nothing. `A.` stands for the prefix above.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    r".*(dropout|pdrop|loss_coeff|min_lr_ratio|freeze_vision_tower|ignore_eos|use_pf_ppo)|A\.actor\.shuffle": (0,),
+    r"critic\.optim\.lr_warmup_steps_ratio": (0,),
+    r"A\.rollout\.do_sample|critic\.grad_clip": (1,),
+    r"data\.\w+_max_samples": (-1,),
+    r".*router_replay\.mode": ("R3",),
+    r".*lora_adapter_path|.*override_optimizer_config\.(?!.*(offload|precision|overlap)).*": (),
+}
+# The first that matches counts.
 _NOT_NEEDED = {
     r"A\.rollout\.name": "the embedded sampler draws from the same distribution. `sampler: vllm` or `sglang` keeps it",
     r".*(micro_batch_size|max_token_len|use_dynamic_bsz|balance_batch|use_remove_padding|val_batch_size|pad_mode).*": (
@@ -20,14 +29,18 @@ _NOT_NEEDED = {
     r"|.*(entropy_from_logits|attn_implementation|nccl_timeout|use_shm|hybrid_engine|override_optimizer_config).*": (
         "it lays the work out over devices, and does not change what is learned"
     ),
-    r"A\.rollout\.(\w*parallel_size|gpu_memory_utilization|enable_\w*(prefill|caching)|enforce_eager|free_cache_engine"
-    r"|max_num_\w+|max_model_len|mode|dtype|load_format|layered_summon|engine_kwargs\..*|checkpoint_engine\..*"
+    r"A\.rollout\.(\w*parallel_size|gpu_memory_utilization|enable_\w*(prefill|caching|mode)"
+    r"|enforce_eager|free_cache_engine|max_num_\w+|max_model_len|mode|dtype|load_format|layered_summon"
+    r"|engine_kwargs\..*|checkpoint_engine\..*"
     r"|cudagraph\w*|update_weights\w*|disable_log_stats|multi_stage_wake_up"
     r"|nnodes|n_gpus_per_node|agent\.num_workers)": ("it tunes verl's inference server"),
     r"A\.rollout\.calculate_log_probs": "sampler and learner are always compared",
     r"A\.rollout\.multi_turn\.(enable|format|tokenization_sanity_check_mode|use_inference_chat_template)"
     r"|data\.(return_raw_chat|return_multi_modal_inputs|ignore_input_ids_mismatch|multiturn\.enable)": (
         "the model's own template renders messages and shows how calls are written"
+    ),
+    r"data\.validation_shuffle|.*max_position_embeddings|trainer\.(max_critic_ckpt_to_keep|ray_wait\w+)": (
+        "it does not change what is learned"
     ),
     r"data\.truncation": "no prompt is cut: a long one is an error, or is dropped",
     r"ray_kwargs\..*|ray_init\..*|hydra\..*|trainer\.(device|use_legacy_worker_impl|use_v1)|data\.\w*workers"
@@ -52,6 +65,9 @@ class Verdict:
     kind: Literal["mapped", "not needed", "unsupported", "UNSUPPORTED"]
     """In capitals, it changes what is learned."""
     text: str
+
+
+_UNKNOWN = Verdict("UNSUPPORTED", "strop has nothing like it, or does not know it")
 
 
 class Keys:
@@ -83,6 +99,8 @@ class Keys:
                 raise InputError(f"{_long(key)} refers to {missing[0]}, which is not given")
             whole = found[others[0]] if value == f"${{{others[0]}}}" else None
             value = whole or re.sub(r"\$\{([\w.]+)\}", lambda each: str(found[each[1]]), value)
+        if "${" in str(value):
+            raise InputError(f"{_long(key)}={shorten(str(value), 60)} is not understood")
         is_number = isinstance(default, int | float)
         if is_number and not isinstance(value, int | float):
             raise InputError(f"{_long(key)} is {shorten(repr(value), 60)}, and not like its default, {default}")
@@ -113,11 +131,15 @@ class Keys:
     def _verdict(self, key: str) -> Verdict:
         if key in self._verdicts:
             return self._verdicts[key]
+        for pattern, neutral in _NEUTRAL.items():
+            if re.fullmatch(pattern, key):
+                is_idle = self._values[key] in (None, *neutral)
+                return Verdict("not needed", "strop does the same") if is_idle else _UNKNOWN
         if why := next((why for pattern, why in _NOT_NEEDED.items() if re.fullmatch(pattern, key)), None):
             return Verdict("not needed", why)
         if self._values[key] is None:
             return Verdict("not needed", "it is null")
-        return Verdict("UNSUPPORTED", "strop has nothing like it, or does not know it")
+        return _UNKNOWN
 
 
 def _long(key: str) -> str:

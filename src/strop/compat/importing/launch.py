@@ -8,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from strop.compat.configs import read_yaml
+from strop.compat.configs import from_the_environment, read_yaml
 from strop.compat.importing.shell import Command, Script
 from strop.compat.importing.words import readable, why_unknown
 from strop.errors import InputError, shorten
@@ -36,6 +36,7 @@ def of_overrides(words: Sequence[str], where: str = "") -> Launch:
 def of_script(path: Path, arguments: Sequence[str]) -> Launch:
     script = Script(path, arguments)
     launches = [(each, start) for each in script.commands if (start := _start(each))]
+    launches = [each for each in launches if any(map(_OVERRIDE.match, each[0].words[each[1] :]))] or launches
     if not launches:
         cause = f" line {script.exit_line}: it exits before it starts" if script.exit_line else ": it does not start"
         raise InputError(f"{path.name}{cause} a trainer, such as `python -m verl.trainer.main_ppo`")
@@ -49,6 +50,10 @@ def of_script(path: Path, arguments: Sequence[str]) -> Launch:
         name for each in served for names in re.findall(r"--tool_type[ =](\S+)", each) for name in names.split(",")
     ]
     values = _values(command.words[start:], folder := Path(script.folder), where)
+    ranks = dict(re.findall(r"--(nnodes|nproc.per.node)[= ](\d+)\b", " ".join(command.words[:start])))
+    values = {
+        f"trainer.{'nnodes' if key == 'nnodes' else 'n_gpus_per_node'}": int(ranks[key]) for key in ranks
+    } | values
     return Launch(values, command.words[start - 1], folder, types, script.files)
 
 
@@ -66,6 +71,8 @@ def _values(words: Sequence[str], folder: Path, where: str) -> dict[str, Any]:
             flags[flag[1]] = flag[2] or next(left, "")
         elif override := _OVERRIDE.fullmatch(word):
             values |= dict(_flat(override[2], _typed(override[3])))
+        elif removed := re.fullmatch(r"~([\w.]+)", word):
+            values[removed[1]] = None
         else:
             cause = why_unknown(word) or "it is not key=value"
             raise InputError(f"{where}the argument {shorten(readable(word), 60)!r} is not understood ({cause})")
@@ -84,18 +91,18 @@ def _flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
         for name, each in value.items():
             yield from _flat(f"{key}.{name}".lstrip("."), each)
     else:
-        yield key, _typed(value) if isinstance(value, str) and re.fullmatch(r"[\d.]+e-?\d+", value) else value
+        yield key, value
 
 
 def _typed(text: str) -> Any:
     """As Hydra reads a value."""
-    if why_unknown(text):
+    if why_unknown(text := from_the_environment(text)):
         return text
     if text[:1] in ("[", "{", "'", '"'):
         try:
             return yaml.safe_load(re.sub(r"(?<=[{,])(\s*\w+):(?=[^\s/])", r"\1: ", text) if text[0] == "{" else text)
         except yaml.YAMLError:
-            return text
+            raise InputError(f"the value {shorten(text, 80)} is not understood") from None
     if re.fullmatch(r"[-+]?\d[\d_]*", text):
         return int(text)
     if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?", text):

@@ -31,6 +31,8 @@ def _reinforced(keys: Keys, launch: Launch) -> dict[str, Any]:
     prompt, response = (
         keys.take(f"data.max_{part}_length", 512, "the token limits") for part in ("prompt", "response")
     )
+    if min(prompt, response) < 1:
+        raise InputError("data.max_prompt_length and data.max_response_length must be at least 1")
     is_verltool = bool(keys.under("A.agent.")) and keys.take("A.agent.enable_agent", True, "tools")
     parts, turns = (episodes.of_verltool if is_verltool else episodes.of_verl)(keys, launch)
     if is_verltool:
@@ -71,6 +73,8 @@ def _reinforced(keys: Keys, launch: Launch) -> dict[str, Any]:
 
 def _supervised(keys: Keys, launch: Launch) -> dict[str, Any]:
     data = _files(keys, launch) | _fields(keys, messages_key="messages", tools_key="tools", image_key="images")
+    pairs = [*keys.under("data.prompt_"), *keys.under("data.response_")]
+    keys.lacking("strop's SFT reads whole conversations: put prompt and response into a column `messages`", *pairs)
     data |= _fields(keys, enable_thinking_key="enable_thinking")
     train = {"tasks_per_step": keys.take("data.train_batch_size", 256, "train.tasks_per_step")}
     made = {"model": _model(keys, launch, "model."), "data": data, "algorithm": "sft"}
@@ -87,11 +91,17 @@ def _model(keys: Keys, launch: Launch, home: str) -> Any:
     path = path if is_on_the_hub else located(launch, path)
     rank = keys.take(keys.first(f"{home}lora_rank", f"{home}lora.rank"), 0, "model.lora.rank")
     if not rank:
-        keys.idle("LoRA is off", *keys.under(f"{home}lora"), f"{home}target_modules")
+        keys.idle(
+            "LoRA is off", *(key for key in keys.under(f"{home}lora") if "adapter" not in key), f"{home}target_modules"
+        )
         return path
     lora = {
         "rank": rank,
-        "alpha": keys.take(keys.first(f"{home}lora_alpha", f"{home}lora.alpha"), 16, "model.lora.alpha"),
+        "alpha": keys.take(
+            keys.first(f"{home}lora_alpha", f"{home}lora.alpha"),
+            16 if f"{home}lora_rank" in keys else 32,
+            "model.lora.alpha",
+        ),
     }
     if (targets := keys.take(f"{home}target_modules", "all-linear", "model.lora.targets")) != "all-linear":
         lora["targets"] = listed(targets)

@@ -17,6 +17,8 @@ from strop.errors import InputError, shorten
 
 _MAX_STEPS = 20_000
 _OF_AN_ENVIRONMENT = re.compile(r"activate|conda|bashrc|profile|set_?env")
+_SUCCEED = {"mkdir", "source", "conda", "ray", "set", "ulimit", "pip", "sleep"}
+"""So that what follows them after `&&` is followed."""
 _COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
 
 Status = bool | None
@@ -81,7 +83,11 @@ class Script:
                 return self._command(node, [])
             case "test_command":
                 return self._test(parts[0]) if len(parts) == 1 else None
+            case "subshell":
+                self._output += self._output_of(node)
+                return None
             case "compound_statement" if node.children[0].type == "((":
+                self._spoil(node)
                 return None if why_unknown(value := self._words.arithmetic(node)) else value != "0"
             case "negated_command":
                 return None if (status := self._run(parts[0])) is None else not status
@@ -142,8 +148,6 @@ class Script:
     def _either(self, needs_both: bool, first: Node, second: Node) -> Status:
         if (status := self._run(first)) is not None:
             return self._run(second) if status == needs_both else status
-        if needs_both and first.type != "test_command" and second.type != "test_command":
-            return self._run(second)  # as in `mkdir x && python ...`, which is meant to go on
         with self._in_doubt(first):
             return (not needs_both) if self._run(second) == (not needs_both) else None
         return None
@@ -206,13 +210,31 @@ class Script:
             self._output = before
 
     def _output_of(self, node: Node) -> str:
-        folder, pwd = self.folder, self._variables["PWD"]
+        """Of a subshell, which changes nothing outside it."""
+        folder, variables = self.folder, dict(self._variables)
         try:
             return self._captured(node.named_children)
         except _Exit:
             return ""
         finally:
-            self.folder, self._variables["PWD"] = folder, pwd
+            self.folder = folder
+            self._variables.clear()
+            self._variables.update(variables)
+
+    @contextlib.contextmanager
+    def _restoring(self, names: Sequence[str]) -> Iterator[None]:
+        before = {name: self._variables[name] for name in names if name in self._variables}
+        try:
+            yield
+        finally:
+            for name in names:
+                self._variables.pop(name, None)
+            self._variables.update(before)
+
+    def _spoil(self, node: Node) -> None:
+        """Arithmetic that assigns is not followed."""
+        for name in re.findall(r"(\w+)\s*(?:[-+*/%]?=(?!=)|\+\+|--)", text_of(node)):
+            self._set(name, [unknown(node, f"`{shorten(text_of(node), 60)}` is not understood")])
 
     def _pipe(self, parts: list[Node]) -> None:
         for part in parts:
@@ -239,13 +261,16 @@ class Script:
         name, *given = words = self._words.split([*parts, *more]) or [":"]
         match name:
             case _ if name in self._functions:
-                before, self._variables["@"] = self._variables["@"], given
-                try:
-                    return self._run(self._functions[name])
-                except _Return:
-                    return None
-                finally:
-                    self._variables["@"] = before
+                body = self._functions[name]
+                with self._restoring(["@", *re.findall(r"\b(?:local|declare)\s+(?:-\w+\s+)*(\w+)", text_of(body))]):
+                    self._variables["@"] = given
+                    with contextlib.suppress(_Return):
+                        return self._run(body)
+                return None
+            case _ if "import torch_npu" in given:  # how scripts tell an NPU from a GPU
+                return False
+            case "let":
+                self._spoil(node)
             case "exit":
                 self.exit_line = 0 if self._doubt else node.start_point.row + 1
                 raise _Exit
@@ -269,11 +294,11 @@ class Script:
             case "eval":
                 raise InputError(f"line {node.start_point.row + 1}: `eval` is not understood")
             case _ if (output := self._printed(node, name, given)) is not None:
-                self._output += output
+                self._output += self._doubt or output
             case _:
                 self.commands.append(Command(words, node.start_point.row + 1, self._doubt and why_unknown(self._doubt)))
                 self._output += unknown(node, f"only running `{shorten(text_of(node), 60)}` would tell")
-                return None
+                return name in _SUCCEED or None
         return True
 
     def _printed(self, node: Node, name: str, given: list[str]) -> str | None:
@@ -308,7 +333,7 @@ class Script:
 def _parsed(text: str) -> Node:
     """The parser ends a word too early in two cases, which are spelt otherwise for it. Lines keep their numbers."""
     parser = Parser(Language(tree_sitter_bash.language()))
-    source = re.sub(r"(?m)^[^#\n]*(?:\S\\\n\S.*)+", _unwrapped, text).encode()
+    source = re.sub(r"(?m)^[^#\n]*\S\\\n\S(?:.*\S\\\n\S)*.*", _unwrapped, text).encode()
     root = parser.parse(source).root_node
 
     def braced(found: re.Match[bytes]) -> bytes:

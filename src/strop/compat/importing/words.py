@@ -18,6 +18,7 @@ _QUOTED = "\3"
 _SPACE = "\4"
 """One that parts no words."""
 _UNQUOTED = str.maketrans({_QUOTED: None, _SPACE: " "})
+_REPLACEMENT = re.compile(r"""\$\{\w+//?((?:\\.|[^/\\$"'*?[#%])+)(?:/((?:\\.|[^\\$"'&])*))?\}""")
 _LIST = re.compile(r'"\$(@|\{@\}|\{\w+\[@\]\})"')
 _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.Add: operator.add,
@@ -150,8 +151,7 @@ class Words:
         return joined
 
     def _edited(self, node: Node, value: str, kind: str, given: list[Node]) -> str:
-        cut = next((number for number, each in enumerate(given) if each.type == "/"), len(given))
-        pattern, new = (self._joined_parts(node, each).translate(_UNQUOTED) for each in (given[:cut], given[cut + 1 :]))
+        pattern = self._joined_parts(node, given).translate(_UNQUOTED)
         cuts = range(len(value) + 1)
         if kind in ("#", "##"):
             fitting = [each for each in cuts if fnmatch.fnmatchcase(value[:each], pattern)] or [0]
@@ -159,8 +159,9 @@ class Words:
         if kind in ("%", "%%"):
             fitting = [each for each in cuts if fnmatch.fnmatchcase(value[each:], pattern)] or [len(value)]
             return value[: fitting[-(kind == "%")]]
-        if kind in ("/", "//") and not set(pattern) & set("*?[$"):
-            return value.replace(pattern, new, -1 if kind == "//" else 1)
+        if plain := _REPLACEMENT.fullmatch(text_of(node)):
+            old, new = (re.sub(r"\\(.)", r"\1", each or "") for each in plain.groups())
+            return value.replace(old, new, -1 if kind == "//" else 1)
         if kind in (",,", "^^"):
             return value.lower() if kind == ",," else value.upper()
         return unknown(node, f"`{text_of(node)}` is not understood")

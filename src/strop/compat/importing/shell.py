@@ -2,16 +2,16 @@
 
 import contextlib
 import fnmatch
-import operator
 import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
 
+from strop.compat.importing import syntax
+from strop.compat.importing.conditions import Status, holds
 from strop.compat.importing.words import Words, as_if_empty, escapes, text_of, unknown, why_unknown
 from strop.errors import InputError, shorten
 
@@ -19,10 +19,6 @@ _MAX_STEPS = 20_000
 _OF_AN_ENVIRONMENT = re.compile(r"activate|conda|bashrc|profile|set_?env")
 _SUCCEED = {"mkdir", "source", "conda", "ray", "set", "ulimit", "pip", "sleep"}
 """So that what follows them after `&&` is followed."""
-_COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
-
-Status = bool | None
-"""Whether a command succeeds. None if only running it would tell."""
 
 
 @dataclass(frozen=True)
@@ -55,22 +51,9 @@ class Script:
         self._steps = 0
         try:
             with contextlib.suppress(_Exit, _Return):
-                self._source(path)
+                self._run(syntax.read(path))
         except RecursionError:
             raise InputError(f"{path.name}: it calls itself without end") from None
-
-    def _source(self, path: Path) -> None:
-        try:
-            text = path.read_text(encoding="utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise InputError(f"cannot read {path}: {error}") from None
-        node = root = _parsed(text)
-        while node.has_error and (inner := next((each for each in node.children if each.has_error), None)):
-            node = inner
-        if root.has_error:
-            line = text.split("\n")[node.start_point.row].strip()
-            raise InputError(f"{path.name} line {node.start_point.row + 1}: `{shorten(line, 80)}` is not understood")
-        self._run(root)
 
     def _run(self, node: Node) -> Status:
         if (steps := self._steps + 1) > _MAX_STEPS:
@@ -82,7 +65,7 @@ class Script:
             case "command":
                 return self._command(node, [])
             case "test_command":
-                return self._test(parts[0]) if len(parts) == 1 else None
+                return holds(parts[0], self._words) if len(parts) == 1 else None
             case "subshell":
                 self._output += self._output_of(node)
                 return None
@@ -177,30 +160,6 @@ class Script:
                 list(map(self._run, body))
                 return
 
-    def _test(self, node: Node) -> Status:
-        kinds = [text_of(each) for each in node.children]
-        if node.type == "parenthesized_expression":
-            return self._test(node.named_children[0])
-        if node.type == "unary_expression" and kinds[0] == "!":
-            return None if (status := self._test(node.children[1])) is None else not status
-        if node.type == "binary_expression" and kinds[1] in ("&&", "||", "-a", "-o"):
-            statuses, decisive = [self._test(each) for each in node.children[::2]], kinds[1] in ("||", "-o")
-            return decisive if decisive in statuses else None if None in statuses else not decisive
-        is_plain = not node.type.endswith("_expression")
-        words = [as_if_empty(self._words.whole(each)) for each in ([node] if is_plain else node.children)]
-        match [] if any(map(why_unknown, words)) else words:
-            case [value] | ["-n", value]:
-                return bool(value)
-            case ["-z", value]:
-                return not value
-            case [value, "=" | "==" | "!=" as how, pattern]:
-                return (value == pattern or fnmatch.fnmatchcase(value, pattern)) != (how == "!=")
-            case [one, how, other] if how in _COMPARISONS and all(
-                re.fullmatch(r"-?\d+", each) for each in (one, other)
-            ):
-                return bool(_COMPARISONS[how](int(one), int(other)))
-        return None  # such as whether a file is there, which must not matter
-
     def _captured(self, nodes: Sequence[Node]) -> str:
         before, self._output = self._output, ""
         try:
@@ -287,7 +246,7 @@ class Script:
                 if why := why_unknown(given[0]):
                     raise InputError(why)
                 with contextlib.suppress(_Return):
-                    self._source(Path(self.folder, given[0]))
+                    self._run(syntax.read(Path(self.folder, given[0])))
             case "read":
                 for each in filter(str.isidentifier, given):
                     self._set(each, [unknown(node, f"${each} is read")])
@@ -328,21 +287,3 @@ class Script:
             case "tr", [old, new] if len(old) == len(new) == 1 and not flags and not why_unknown(self._input):
                 return self._input.replace(old, new)
         return None
-
-
-def _parsed(text: str) -> Node:
-    """The parser ends a word too early in two cases, which are spelt otherwise for it. Lines keep their numbers."""
-    parser = Parser(Language(tree_sitter_bash.language()))
-    source = re.sub(r"(?m)^[^#\n]*\S\\\n\S(?:.*\S\\\n\S)*.*", _unwrapped, text).encode()
-    root = parser.parse(source).root_node
-
-    def braced(found: re.Match[bytes]) -> bytes:
-        node = root.descendant_for_byte_range(found.start(), found.start() + 1)
-        return b"${%s}" % found[1] if node and node.type == "$" else found[0]
-
-    return parser.parse(re.sub(rb"\$([A-Za-z_]\w*)", braced, source)).root_node
-
-
-def _unwrapped(found: re.Match[str]) -> str:
-    text, joins = re.subn(r"(?<=\S)\\\n(?=\S)", "", found[0])
-    return text[:-1] + "\\\n " * joins + "\\" if text.endswith(" \\") else text + "\n" * joins

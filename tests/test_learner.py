@@ -10,7 +10,7 @@ from support import tiny, trees
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from strop.learning import passes
+from strop.learning import scoring
 from strop.learning.learner import Batch, LearnerSettings
 from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam, Optimizer
@@ -110,7 +110,7 @@ def test_sequences_longer_than_an_attention_block_match_too(model_folder):
 
 
 def test_logits_exist_only_for_one_chunk_of_trained_tokens(model_folder, monkeypatch):
-    monkeypatch.setitem(passes._CHUNK_LOGITS, "cpu", 10 * tiny.VOCABULARY)
+    monkeypatch.setitem(scoring._CHUNK_LOGITS, "cpu", 10 * tiny.VOCABULARY)
     rows_of_logits = []
 
     class Watch(TorchDispatchMode):

@@ -1,79 +1,46 @@
-"""Two FSDP2 ranks against one device."""
+"""What only our own FSDP2 ranks do. test_conformance.py has what every learner does."""
 
 import asyncio
-import math
-import random
+import contextlib
 
 import pytest
 import torch
-from safetensors.torch import load_file
 from support import families, ranks, tiny
-from support.ranks import policy_loss, value_loss
+from support.ranks import policy_loss
+from support.trees import MIXED, batch_of, episode
 from transformers import AutoModelForCausalLM
 
 from strop.episodes.episode import Episode, Segment
 from strop.learning.balance import deal
-from strop.learning.learner import Batch, LearnerSettings
-from strop.learning.native import NativeLearner
+from strop.learning.learner import Batch
 from strop.learning.optimizer import Adam
-from strop.learning.ranks import Crew, Ranks
 from strop.models import transfer
 from strop.models.model import Model
-from strop.models.values import ValueModel
 
 ADAM = Adam(max_grad_norm=0.5, weight_decay=0.1)
 TINY_BUCKETS = {"bucket_mb": 0.003}
 
 
-def episode(group, turns, size, forks=False, ids=tiny.VOCABULARY):
-    """Turns with a tool's output between them. A group shares its prompt."""
-    rng, made = random.Random(f"{group}/{turns}/{size}"), Episode({}, group=group)
-    leaf = made.append(Segment(None, "prompt", tuple(range(group + 3, group + 9))))
-    for _ in range(turns):
-        sampled, shown = (tuple(rng.choices(range(ids), k=size)) for _ in range(2))
-        leaf = made.append(Segment(leaf, "policy", sampled, "", (0.0,) * size, ((0, size),)))
-        leaf = made.append(Segment(0 if forks else leaf, "tool", shown))
-    return made
-
-
-MIXED = [episode(0, 2, 3), episode(0, 3, 2, forks=True), episode(1, 1, 5), episode(1, 2, 4), episode(2, 2, 1)]
-
-
-def batch_of(episodes):
-    size, generator = sum(each.sampled_tokens for each in episodes), torch.Generator().manual_seed(0)
-    return Batch(episodes, {"weight": torch.randn(size, generator=generator)}, torch.full((size,), float(size)))
-
-
 @pytest.fixture(scope="module")
 def processes(tmp_path_factory):
-    both = [ranks.Process(), ranks.Process()]
-    yield both, transfer.Meeting(str(tmp_path_factory.mktemp("ranks") / "store"), 2, 60)
-    for each in both:
-        each.close()
+    with contextlib.closing(ranks.Processes(2, tmp_path_factory.mktemp("ranks"))) as both:
+        yield both
 
 
 @pytest.fixture
 def learners(processes):
-    both, meeting = processes
+    async def make(model, **settings):
+        two = await processes.learner(Model, model, None, {"micro_batch_tokens": 32} | TINY_BUCKETS | settings, ADAM)
+        return ranks.one_device(Model, model, None, {}, ADAM), two
 
-    async def on_both(function):
-        return await asyncio.gather(*(each.run(function) for each in both))
-
-    async def make(model, kind=Model, trained=None, **settings):
-        settings = {"micro_batch_tokens": 32} | TINY_BUCKETS | settings
-        own = kind, model, trained and trained / "model", settings, ADAM
-        await asyncio.gather(*(each.run(ranks.make_rank, meeting, number, *own) for number, each in enumerate(both)))
-        one = NativeLearner(ranks.load(*own[:3]), LearnerSettings(), ADAM, 0.7)
-        return one, Ranks(Crew(both), "rank", 32, settings.get("max_context_ranks", 1))
-
-    make.on_both = on_both
+    make.on_both = processes.on_all
     return make
 
 
-async def compare(one, two, on_both, episodes, loss=policy_loss, steps=2, atol=1e-5):
-    """Two steps, since LoRA's and a critic's first gradients are zero in most places."""
+async def compare(one, two, on_both, episodes, steps=2, atol=1e-5):
+    """Two steps, since LoRA's first gradients are zero in most places."""
     for _ in range(steps):
-        expected, given = [await each.forward_backward(batch_of(episodes), loss) for each in (one, two)]
+        expected, given = [await each.forward_backward(batch_of(episodes), policy_loss) for each in (one, two)]
         torch.testing.assert_close(dict(given.values), dict(expected.values), atol=1e-4, rtol=1e-4)
         named, passes = one.weights().named_parameters(), await on_both(ranks.passes)
         wanted = {name: each.grad for name, each in named.items() if each.requires_grad}
@@ -83,26 +50,8 @@ async def compare(one, two, on_both, episodes, loss=policy_loss, steps=2, atol=1
 
 
 @pytest.mark.cluster
-@pytest.mark.parametrize(
-    ("architecture", "model", "settings"),
-    [
-        ("llama", {}, {}),
-        ("qwen2", {}, {"offload": True, "activation_checkpointing": True}),
-        ("qwen3_window", {}, {"shard_ranks": 1}),
-        ("qwen3", {"lora": {"rank": 3}}, {}),
-    ],
-)
-def test_two_ranks_have_the_gradient_of_one(architecture, model, settings, learners, model_folder):
-    async def main():
-        both = await learners({"path": model_folder(architecture), **model}, **settings)
-        return await compare(*both, learners.on_both, MIXED)
-
-    assert all(1 in passes for passes in asyncio.run(main()))
-
-
-@pytest.mark.cluster
 @pytest.mark.parametrize("name", families.FAMILIES)
-def test_so_they_do_for_every_family_and_save_a_model_that_transformers_loads(name, learners, family_folder, tmp_path):
+def test_every_family_has_one_devices_gradient_and_loads_in_transformers(name, learners, family_folder, tmp_path):
     """With vision, one rank has passes with images while the other has none."""
     model = families.load(folder := family_folder(name))
     episodes = families.play(model, folder)[1:3]
@@ -123,20 +72,6 @@ def test_so_they_do_for_every_family_and_save_a_model_that_transformers_loads(na
     )
     torch.testing.assert_close(given.detach(), expected, atol=5e-3, rtol=0)
     families.on_record(name, {"FSDP2": "yes"})
-
-
-@pytest.mark.cluster
-@pytest.mark.parametrize("architecture", ["llama", "qwen2"])
-def test_so_does_a_critic(architecture, learners, model_folder, tmp_path):
-    async def main():
-        one, two = await learners({"path": model_folder(architecture)}, ValueModel)
-        await compare(one, two, learners.on_both, MIXED, value_loss)
-        await two.save(tmp_path)
-        loaded, _ = await learners({"path": model_folder(architecture)}, ValueModel, tmp_path)
-        return [(await each.forward(Batch(MIXED), ["value"])).values["value"] for each in (one, loaded)]
-
-    expected, loaded = asyncio.run(main())
-    assert expected.abs().max() > 1e-3 and torch.allclose(loaded, expected, atol=1e-5)
 
 
 @pytest.mark.cluster
@@ -167,60 +102,6 @@ def test_only_long_episodes_are_computed_by_both_ranks_together(architecture, mo
         return await compare(*both, learners.on_both, [*MIXED, episode(3, 3, 9), episode(3, 2, 16, forks=True)])
 
     assert all({1, 2} <= set(passes) for passes in asyncio.run(main()))
-
-
-@pytest.mark.cluster
-def test_all_ranks_skip_an_update_that_is_not_finite_on_one(learners, model_folder):
-    async def main():
-        one, two = await learners({"path": model_folder()})
-        (batch := batch_of(MIXED)).columns["weight"][0] = math.inf
-        await two.forward_backward(batch, policy_loss)
-        assert not any(map(math.isfinite, await two.call("step", 1.0)))
-        await compare(one, two, learners.on_both, MIXED)
-
-    asyncio.run(main())
-
-
-@pytest.mark.cluster
-@pytest.mark.parametrize("lora", [None, {"rank": 3}])
-def test_a_checkpoint_moves_between_one_rank_and_two(lora, learners, model_folder, tmp_path):
-    model = {"path": model_folder(), "lora": lora}
-
-    async def train(learner):
-        await learner.forward_backward(batch_of(MIXED), policy_loss)
-        await learner.step(0.01)
-        return (await learner.forward(Batch(MIXED))).values["logprob"]
-
-    async def main():
-        steady, _ = moving = await learners(model)
-        await train(learner := moving[0])
-        for step, size in enumerate((2, 1)):
-            await learner.save(folder := tmp_path / str(step))
-            learner = (await learners(model, trained=folder))[size - 1]
-            await learner.load(folder)
-            torch.testing.assert_close(await train(learner), await train(steady), atol=2e-3, rtol=0)
-
-    asyncio.run(main())
-    assert (
-        load_file(tmp_path / "0/optimizer.safetensors").keys() == load_file(tmp_path / "1/optimizer.safetensors").keys()
-    )
-
-
-@pytest.mark.cluster
-def test_bf16_ranks_keep_fp32_masters_and_export_an_untied_model(learners, model_folder, tmp_path):
-    async def main():
-        one, two = await learners({"path": model_folder(), "dtype": "bfloat16"})
-        expected, given = [await each.forward_backward(batch_of(MIXED), policy_loss) for each in (one, two)]
-        assert (expected.values["logprob"] - given.values["logprob"]).abs().mean() < 0.05
-        await two.step(1e-7)
-        await two.save(tmp_path)
-        await two.export(tmp_path / "export", True)
-
-    asyncio.run(main())
-    before, after = (load_file(f"{folder}/model.safetensors") for folder in (model_folder(), tmp_path / "model"))
-    assert all(0 < (after[name] - before[name]).abs().max() < 1e-6 for name in before)
-    exported = load_file(tmp_path / "export/model.safetensors")
-    assert exported["lm_head.weight"].equal(after["model.embed_tokens.weight"].bfloat16())
 
 
 def test_a_model_that_is_written_in_parts_loads_in_transformers(model_folder, tmp_path, monkeypatch):

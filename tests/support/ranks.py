@@ -1,4 +1,4 @@
-"""Real FSDP2 ranks over gloo, in plain processes."""
+"""Real ranks over gloo, in plain processes."""
 
 import asyncio
 import multiprocessing
@@ -7,11 +7,17 @@ from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
+from strop.learning.backends import find_backend
 from strop.learning.learner import LearnerSettings
-from strop.learning.rank import Rank, World
+from strop.learning.native import NativeLearner
+from strop.learning.rank import Job, World
+from strop.learning.ranks import Crew, Ranks
+from strop.models import files, transfer
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
-from support import tiny
+from support import no_cuda, tiny
+
+TEMPERATURE = 0.7
 
 _parts = {}
 
@@ -41,15 +47,48 @@ def load(kind, model, trained, **options):
     return kind(ModelSettings(**model), torch.device("cpu"), vocabulary, trained=trained, learns=True, **options)
 
 
-def make_rank(meeting, number, kind, model, trained, settings, adam):
+def one_device(kind, model, trained, settings, adam):
+    return NativeLearner(load(kind, model, trained), LearnerSettings(**settings), adam, TEMPERATURE)
+
+
+class Processes:
+    """They are kept from one learner to the next, which spares their imports."""
+
+    def __init__(self, count, folder):
+        self._all, self._meeting = [Process() for _ in range(count)], transfer.Meeting(str(folder / "store"), count, 60)
+
+    async def on_all(self, function):
+        return await asyncio.gather(*(each.run(function) for each in self._all))
+
+    async def learner(self, kind, model, trained, settings, adam):
+        settings = LearnerSettings(**settings)
+        own = kind, model, trained, settings, adam
+        places = (each.run(_make_rank, self._meeting, number, *own) for number, each in enumerate(self._all))
+        return Ranks(Crew(self._all), "rank", await asyncio.gather(*places), settings.max_context_ranks)
+
+    def close(self):
+        for each in self._all:
+            each.close()
+
+
+def _make_rank(meeting, number, kind, model, trained, settings, adam):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    settings = LearnerSettings(**settings)
+    backend, loaded = find_backend(settings.use), load(kind, model, trained, to_shard=True)
+    backend.check(Job(settings, loaded.settings, files.load_config(model["path"]), meeting.size))
     world = World(meeting, number, torch.device("cpu"), settings)
-    _parts["rank"] = rank = Rank(load(kind or Model, model, trained, to_shard=True), settings, adam, 0.7, world)
+    if settings.use == "torchtitan":
+        no_cuda.without_pinning()
+    if settings.use == "megatron":
+        from megatron.core import parallel_state
+
+        no_cuda.install()
+        parallel_state.destroy_model_parallel()
+    _parts["rank"] = rank = backend(loaded, settings, adam, TEMPERATURE, world)
     passes = _parts["passes"] = []
     forward = rank._forward
     rank._forward = lambda micro: passes.append(rank._degree * bool(len(micro.rows))) or forward(micro)
+    return rank.place()
 
 
 def passes():
@@ -59,8 +98,16 @@ def passes():
 
 
 def gradients():
-    sharding = _parts["rank"]._sharding
-    return {name: sharding.parameters[name].grad.full_tensor() for name in sharding.trained}
+    rank = _parts["rank"]
+    return {name: rank._parameters[name].grad.full_tensor() for name in rank._trained}
+
+
+def send_to(meeting):
+    """Returns the weights of a replica beside this rank, once they have been sent to it and to the meeting."""
+    rank = _parts["rank"]
+    beside = Model(rank._model.settings, torch.device("cpu"), tiny.VOCABULARY)
+    assert not rank.send(meeting, True, beside)
+    return {name: each.detach() for name, each in beside.named_parameters().items()}
 
 
 def policy_loss(tokens):

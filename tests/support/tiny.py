@@ -18,12 +18,25 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.i
 
 _WINDOW = {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1}
 _SERVED = {"head_dim": 64, "hidden_size": 64, "intermediate_size": 64, "tie_word_embeddings": True}
+_YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 512}
+_LLAMA3_ROPE = _YARN | {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_MIXED_MOE = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "norm_topk_prob": True,
+    "mlp_only_layers": [0],
+}
 ARCHITECTURES = {
     "llama": ("llama", {"tie_word_embeddings": True, "attention_dropout": 0.5}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "qwen3_window": ("qwen3", _WINDOW),
     "served": ("qwen3", _SERVED),
+    "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "llama3": ("llama", {"vocab_size": 297, "rope_parameters": _LLAMA3_ROPE}),
+    "qwen2_yarn": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": _YARN}),
+    "qwen3_moe_mixed": ("qwen3_moe", _MIXED_MOE),
     "odd_heads": ("llama", {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}),
 }
 
@@ -48,13 +61,15 @@ def save(architecture, folder):
     model_type, own = ARCHITECTURES[architecture]
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "max_position_embeddings": 2048}
     heads = {"num_attention_heads": 4, "head_dim": 16, "num_key_value_heads": 2, "bos_token_id": 0, "eos_token_id": 2}
-    config = AutoConfig.for_model(model_type, vocab_size=HEAD_ROWS, initializer_range=0.2, **sizes | heads | own)
+    config = AutoConfig.for_model(model_type, initializer_range=0.2, **{"vocab_size": HEAD_ROWS} | sizes | heads | own)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
 
 
-def save_word_model(folder, words, source="{% for each in messages %}{{ each.content }}<|im_end|>{% endfor %}"):
+def save_word_model(
+    folder, words, source="{% for each in messages %}{{ each.content }}<|im_end|>{% endfor %}", kind="llama", **more
+):
     """A model with so few tokens that it writes a whole tool call by chance."""
     vocabulary = {word: number for number, word in enumerate(["<|im_end|>", "?", *words])}
     core = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
@@ -64,7 +79,7 @@ def save_word_model(folder, words, source="{% for each in messages %}{{ each.con
     )
     PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<|im_end|>", chat_template=source).save_pretrained(folder)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = AutoConfig.for_model("llama", vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=0, **sizes)
+    config = AutoConfig.for_model(kind, vocab_size=len(vocabulary), bos_token_id=0, eos_token_id=0, **sizes | more)
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
 

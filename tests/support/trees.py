@@ -1,8 +1,13 @@
-"""Random episodes with forks, over so few token ids that much is shared by chance."""
+"""Episodes with forks. The random ones have so few token ids that much is shared by chance."""
 
+import random
+
+import torch
 from hypothesis import strategies as st
 
 from strop.episodes.episode import Episode, Segment
+from strop.learning.learner import Batch
+from support import tiny
 
 
 def segment(parent, author, ids):
@@ -37,3 +42,22 @@ def flat_rows(batch):
         for index, each in enumerate(episode.segments)
         if each.author == "policy"
     ]
+
+
+def episode(group, turns, size, forks=False, ids=tiny.VOCABULARY):
+    """Turns with a tool's output between them. A group shares its prompt."""
+    rng, made = random.Random(f"{group}/{turns}/{size}"), Episode({}, group=group)
+    leaf = made.append(Segment(None, "prompt", tuple(range(group + 3, group + 9))))
+    for _ in range(turns):
+        sampled, shown = (tuple(rng.choices(range(ids), k=size)) for _ in range(2))
+        leaf = made.append(Segment(leaf, "policy", sampled, "", (0.0,) * size, ((0, size),)))
+        leaf = made.append(Segment(0 if forks else leaf, "tool", shown))
+    return made
+
+
+MIXED = [episode(0, 2, 3), episode(0, 3, 2, forks=True), episode(1, 1, 5), episode(1, 2, 4), episode(2, 2, 1)]
+
+
+def batch_of(episodes):
+    size, generator = sum(each.sampled_tokens for each in episodes), torch.Generator().manual_seed(0)
+    return Batch(episodes, {"weight": torch.randn(size, generator=generator)}, torch.full((size,), float(size)))

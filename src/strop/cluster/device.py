@@ -11,8 +11,9 @@ import transformers
 from strop.chat.codec import Codec
 from strop.cluster.replicas import Embedded
 from strop.cluster.worker import Part
+from strop.learning.backends import find_backend
 from strop.learning.learner import LearnerSettings
-from strop.learning.rank import World
+from strop.learning.rank import Job, World
 from strop.models import files, hardware
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
@@ -42,14 +43,12 @@ class Device:
     def world(self, meeting: Meeting, number: int, settings: LearnerSettings) -> World:
         return World(meeting, number, self._device, settings)
 
-    def to_shard(
-        self, settings: ModelSettings, kind: type[Model], trained: Path | None, ranks: int, beside: int
-    ) -> Model:
-        """`beside` is what other models on this device will take."""
-        whole = self._footprint(settings)
-        self._promised += (share := (whole.weights + whole.optimizer) // ranks)
-        footprint = replace(whole, weights=0, optimizer=share, other_models=beside)
-        return self._load(kind, settings, footprint, trained=trained, learns=True, to_shard=True)
+    def to_shard(self, job: Job, kind: type[Model], trained: Path | None, frozen: int, has_critic: bool) -> Model:
+        """`frozen` is what models that are not trained will take of this device."""
+        whole = self._footprint(job.model)
+        self._promised += (share := find_backend(job.settings.use).bytes_held(job, whole))
+        footprint = replace(whole, weights=0, optimizer=share, other_models=frozen + share * has_critic)
+        return self._load(kind, job.model, footprint, trained=trained, learns=True, to_shard=True)
 
     def frozen(self, settings: ModelSettings) -> Model:
         return self._load(Model, settings, replace(self._footprint(settings), optimizer=0, other_models=self._promised))

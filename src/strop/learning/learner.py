@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
 from strop.episodes.episode import Episode
 from strop.settings import Settings
@@ -19,7 +19,9 @@ class LearnerSettings(Settings):
 
     short_form: ClassVar[str] = "use"
 
-    use: Literal["native"] = "native"
+    use: str = "native"
+    options: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = Field(default_factory=dict)
+    """The back end's own, under its own names."""
     micro_batch_tokens: PositiveInt | None = None
     """The most tree tokens in one pass. A longer sequence gets a pass to itself."""
     activation_checkpointing: bool | Literal["auto"] = "auto"

@@ -1,6 +1,7 @@
 """AdamW on fp32 master weights, whatever the dtype that the model computes in."""
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +9,18 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def read_state(folder: Path) -> dict[str, dict[str, Tensor]]:
+    """For each parameter, its `step` and its moments. They are mapped, so only what is taken of them is read."""
+    state = defaultdict[str, dict[str, Tensor]](dict)
+    for file in folder.glob("optimizer*.safetensors"):
+        for path, value in load_file(file).items():
+            name, _, key = path.rpartition("/")
+            state[name][key] = value
+    return dict(state)
 
 
 @dataclass(frozen=True)
@@ -25,7 +38,7 @@ class Optimizer:
         adam: Adam,
         whole_norm: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
-        """`masters` maps each trained parameter to its fp32 value. For shards, `whole_norm` adds up their norms."""
+        """`masters` maps each trained parameter to its fp32 value. For shards, `whole_norm` takes the norm of each."""
         self._whole_norm = whole_norm
         name_of = {parameter: name for name, parameter in named.items()}
         self._names = [name_of[parameter] for parameter in masters]
@@ -48,8 +61,11 @@ class Optimizer:
         for master in self._masters:
             if master.grad is None:  # skipping an episode must equal giving it a gradient of zero
                 master.grad = torch.zeros_like(master)
-        norm = torch.nn.utils.get_total_norm([master.grad for master in self._masters if master.grad is not None])
-        norm = self._whole_norm(norm) if self._whole_norm else norm
+        gradients = [master.grad for master in self._masters if master.grad is not None]
+        if self._whole_norm:
+            norm = self._whole_norm(torch.stack(list(map(torch.linalg.vector_norm, gradients))))
+        else:
+            norm = torch.nn.utils.get_total_norm(gradients)
         if math.isfinite(norm):
             if self._max_grad_norm and norm > self._max_grad_norm:
                 torch.nn.utils.clip_grads_with_norm_(self._masters, self._max_grad_norm, norm)
@@ -60,18 +76,21 @@ class Optimizer:
         self._adamw.zero_grad()
         return float(norm)
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
-        return {self._names[index]: state for index, state in self._adamw.state_dict()["state"].items()}
+    @property
+    def steps(self) -> int:
+        return int(self._adamw.state.get(self._masters[0], {}).get("step", 0))
+
+    def moment(self, master: Tensor, name: str) -> Tensor:
+        return self._adamw.state[master][name]  # type: ignore[no-any-return]
 
     def save(self, file: Path) -> None:
-        save_file({f"{name}/{key}": state[key] for name, state in self.state().items() for key in state}, file)
+        state = self._adamw.state_dict()["state"]
+        save_file({f"{self._names[index]}/{key}": state[index][key] for index in state for key in state[index]}, file)
 
-    def load(self, folder: Path, rows_of: Callable[[str], slice] = lambda name: slice(None)) -> None:
-        state: dict[int, dict[str, Tensor]] = {}
+    def load(self, folder: Path, own: Callable[[str, Tensor], Tensor] = lambda name, whole: whole) -> None:
         index_of = {name: index for index, name in enumerate(self._names)}
-        for file in folder.glob("optimizer*.safetensors"):
-            for path, value in load_file(file).items():  # mapped, so only the rows that are taken are read
-                name, _, key = path.rpartition("/")
-                own = value[rows_of(name)] if value.ndim else value
-                state.setdefault(index_of[name], {})[key] = own.clone()  # not a view of a file that will be pruned
+        state = {  # in copies, since the files will be pruned
+            index_of[name]: {key: (own(name, value) if value.ndim else value).clone() for key, value in values.items()}
+            for name, values in read_state(folder).items()
+        }
         self._adamw.load_state_dict({"state": state, "param_groups": self._adamw.state_dict()["param_groups"]})

@@ -1,5 +1,6 @@
 """What a loss can ask of the model for a chunk of tokens. Each is costly, so it is made on demand."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -8,6 +9,9 @@ from torch import Tensor
 from strop.models.layers import compiled
 from strop.models.model import Model, policy_logprobs
 from strop.models.values import ValueModel
+
+Head = Callable[[Tensor], Tensor]
+"""From states to their logits, or to a critic's values."""
 
 
 def _picked(logits: Tensor, targets: Tensor, vocabulary: int, temperature: float) -> Tensor:
@@ -18,8 +22,10 @@ def _picked(logits: Tensor, targets: Tensor, vocabulary: int, temperature: float
 class Outputs(dict[str, Tensor]):
     """The batch's columns for these tokens, and the model's outputs by name. Tokens may share a row of `states`."""
 
-    def __init__(self, model: Model, temperature: float, states: Tensor, targets: Tensor, rows: Tensor) -> None:
-        self._model, self._temperature = model, temperature
+    def __init__(
+        self, model: Model, head: Head, temperature: float, states: Tensor, targets: Tensor, rows: Tensor
+    ) -> None:
+        self._model, self._head, self._temperature = model, head, temperature
         self._states, self._targets, self._rows = states, targets, rows
 
     def __missing__(self, name: str) -> Tensor:
@@ -37,14 +43,14 @@ class Outputs(dict[str, Tensor]):
             case "collision":
                 value = (2 * self._logprobs).exp().sum(1)[rows]
             case "value" if isinstance(model, ValueModel):
-                value = model.output(self._states)[rows, 0]
+                value = self._head(self._states)[rows, 0]
             case _:
                 raise KeyError(name)
         return self.setdefault(name, value)
 
     @cached_property
     def _logits(self) -> Tensor:
-        return self._model.logits(self._states)
+        return self._head(self._states)
 
     @cached_property
     def _logprobs(self) -> Tensor:

@@ -55,10 +55,11 @@ class Crew:
 
 
 class Ranks:
-    def __init__(self, crew: Crew, part: str, pass_tokens: int, max_degree: int) -> None:
-        """`part` is the name under which each process has its `Rank`."""
-        self._crew, self._part, self._size = crew, part, len(crew.handles)
-        self._deal = partial(deal, ranks=self._size, pass_tokens=pass_tokens, max_degree=max_degree)
+    def __init__(self, crew: Crew, part: str, places: Sequence[tuple[int, int]], max_degree: int) -> None:
+        """`part` is the name under which each process has its `Rank`, and `places` are what those say of theirs."""
+        self._crew, self._part = crew, part
+        self._seats, pass_tokens = zip(*places, strict=True)
+        self._deal = partial(deal, ranks=len(set(self._seats)), pass_tokens=min(pass_tokens), max_degree=max_degree)
 
     async def forward(self, batch: Batch, outputs: Sequence[str] = ("logprob",)) -> Output:
         return await self._run(batch, partial(selected, outputs), False)
@@ -82,7 +83,7 @@ class Ranks:
         await self.call("load", folder)
 
     async def call(self, method: str, *arguments: Any) -> list[Any]:
-        return await self.call_each(method, [arguments] * self._size)
+        return await self.call_each(method, [arguments] * len(self._seats))
 
     async def call_each(self, method: str, arguments: Sequence[tuple[Any, ...]]) -> list[Any]:
         return await self._crew.all(self._part, method, arguments)
@@ -100,15 +101,15 @@ class Ranks:
                 parts[degree, team] = Batch(
                     [_bare(batch.episodes[index]) for index in share], columns, denominators[own]
                 )
-        orders = [
-            ({degree: parts[degree, rank // degree] for degree in dealt}, loss, backward) for rank in range(self._size)
-        ]
+        orders = [({degree: parts[degree, seat // degree] for degree in dealt}, loss, backward) for seat in self._seats]
+        # Several ranks of a seat may have its values, and its last one always does.
+        by_seat = dict(zip(self._seats, await self.call_each("run", orders), strict=True))
         values, computed, flops = dict[str, Tensor](), 0, 0
-        for rank, outputs in enumerate(await self.call_each("run", orders)):
+        for seat, outputs in by_seat.items():
             for degree, output in outputs.items():
                 for name, value in output.values.items():
-                    values.setdefault(name, torch.zeros(size)).index_add_(0, tokens[degree, rank // degree], value)
-                if not rank % degree:  # all of a team report its whole pass
+                    values.setdefault(name, torch.zeros(size)).index_add_(0, tokens[degree, seat // degree], value)
+                if not seat % degree:  # all of a team report its whole pass
                     computed, flops = computed + output.computed_tokens, flops + output.flops
         return Output(values, computed, flops)
 

@@ -77,6 +77,8 @@ class Model:
         self.trained_dtype = torch.float32 if settings.lora else self.dtype
         """That in which the trained parameters are sampled with."""
         self.network.eval()
+        self.project: Callable[[Tensor], Tensor] = self.network.get_output_embeddings()
+        """The product with the output embeddings."""
         self.masters: dict[torch.nn.Parameter, Tensor] = {}
         """The fp32 value of each trained parameter. In fp32 it is the parameter's own memory."""
         self._scope: Callable[[], Any] = contextlib.nullcontext
@@ -159,7 +161,7 @@ class Model:
         return states[0]
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits: Tensor = self.network.get_output_embeddings()(hidden)
+        logits = self.project(hidden)
         own = vars(self.network.config.get_text_config())
         if (
             scale := (own.get("logit_scale") or own.get("lm_head_multiplier") or 1) / (own.get("logits_scaling") or 1)

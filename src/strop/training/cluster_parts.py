@@ -17,7 +17,6 @@ from strop.cluster.settings import Role
 from strop.cluster.worker import THREAD, Part, RayHandle
 from strop.errors import InputError, LearnerLost, Outage
 from strop.learning.learner import Learner
-from strop.learning.rank import Rank
 from strop.learning.ranks import Crew, Ranks
 from strop.models.model import Model
 from strop.models.transfer import Meeting
@@ -40,7 +39,7 @@ class ClusterParts(Parts):
     def __init__(self, connection: Connection, setup: Setup) -> None:
         super().__init__(setup)
         cluster = setup.recipe.cluster
-        assert cluster
+        assert cluster and setup.backend
         self._cluster, self._connection, self._scorers = cluster, connection, 0
         self._agents: pools.HostedRunner | None = None
         try:
@@ -119,20 +118,16 @@ class ClusterParts(Parts):
             self.runner = _through(self._setup.runner, hosts)
 
     def _learner(self, kind: type[Model], trained: Path | None) -> Learner:
-        part, settings = kind.__name__, self._recipe.learner
+        part, settings, setup = kind.__name__, self._recipe.learner, self._setup
+        copies = self._colocates + bool(setup.algorithm.kl_weight and not self._cluster.scorers)
+        frozen, both = copies * setup.footprint.parameters * self._dtype.itemsize, setup.algorithm.credit == "gae"
 
-        own, ranks = self._setup.footprint, settings.shard_ranks or self._cluster.learners
-        copies = self._colocates + bool(self._setup.algorithm.kl_weight and not self._cluster.scorers)
-        beside = copies * own.parameters * self._dtype.itemsize + 16 * own.trained // ranks * (
-            self._setup.algorithm.credit == "gae"
-        )
+        async def make(worker: RayHandle) -> tuple[int, int]:
+            await worker.make("unsharded", Device.to_shard, DEVICE, setup.job, kind, trained, frozen, both)
+            await worker.make(part, setup.backend, Part("unsharded"), settings, *self._learning, _WORLD)
+            return await worker.call(part, "place")  # type: ignore[no-any-return]
 
-        async def make(worker: RayHandle) -> int:
-            await worker.make("unsharded", Device.to_shard, DEVICE, self._setup.model, kind, trained, ranks, beside)
-            await worker.make(part, Rank, Part("unsharded"), settings, *self._learning, _WORLD)
-            return int(await worker.call(part, "pass_tokens"))
-
-        return Ranks(self._crew, part, min(run_now(together(map(make, self._learners)))), settings.max_context_ranks)
+        return Ranks(self._crew, part, run_now(together(map(make, self._learners))), settings.max_context_ranks)
 
     def _sampler(self, policy: Learner) -> Sampler:
         recipe, cluster = self._recipe, self._cluster

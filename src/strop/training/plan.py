@@ -57,13 +57,12 @@ def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[T
             f"{recipe.sampler.use}, {'already running' if recipe.sampler.is_running else 'started for the run'}"
         )
     if cluster := recipe.cluster:
-        shards = recipe.learner.shard_ranks or cluster.learners
+        held = setup.backend.bytes_held(setup.job, setup.footprint) * _learners(setup)
         plan["model"] = plan["model"].rpartition(", ")[0]
-        plan["memory"] = (
-            f"{_gb((4 * total + 12 * trained) * _learners(setup) / shards)} of weights and optimizer on each learner"
-        )
+        plan["memory"] = f"{_gb(held)} of weights and optimizer on each learner"
         plan["cluster"] = (
-            f"{cluster.learners} learner(s) and {cluster.samplers} sampler(s), on {cluster.address or 'this machine'}"
+            f"{cluster.learners} {recipe.learner.use} learner(s) and {cluster.samplers} sampler(s), "
+            f"on {cluster.address or 'this machine'}"
         )
     log.info("\n".join(f"{name:8}{text}" for name, text in plan.items()))
     if sum(memory.values()) > available and not cluster:

@@ -157,7 +157,9 @@ class Recipe(Settings):
         if not self.plays and self.sampler.use != "embedded":
             yield "sampler has no effect on this supervised run"
         if not cluster:
-            for key in sorted(learner.changed() & {"shard_ranks", "max_context_ranks", "offload", "bucket_mb"}):
+            if "use" in learner.changed():
+                yield f"learner: {learner.use} runs on ranks. Set cluster.learners, or learner=native"
+            for key in sorted(learner.changed() - {"micro_batch_tokens", "activation_checkpointing"}):
                 yield f"learner.{key} has no effect without `cluster`. For one rank, add `cluster: {{}}`"
             return
         if cluster.learners % (learner.shard_ranks or 1):

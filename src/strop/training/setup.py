@@ -16,6 +16,8 @@ from strop.data.conversations import Conversation
 from strop.data.tasks import Task
 from strop.episodes.episode import Episode
 from strop.errors import InputError
+from strop.learning.backends import find_backend
+from strop.learning.rank import Job, Rank
 from strop.models import files
 from strop.models.hardware import Footprint, choose_device, choose_dtype
 from strop.models.processor import Processor
@@ -95,6 +97,17 @@ class Setup:
     def teachers(self) -> Teachers:
         """Only training needs them."""
         return Teachers(self.recipe, self.tokenizer, self.rules.max_context_tokens)
+
+    @cached_property
+    def backend(self) -> type[Rank]:
+        """Only a cluster needs it, and only then must it be installed."""
+        (backend := find_backend(self.recipe.learner.use)).check(self.job)
+        return backend
+
+    @property
+    def job(self) -> Job:
+        assert self.recipe.cluster
+        return Job(self.recipe.learner, self.model, self.config, self.recipe.cluster.learners)
 
     @property
     def eval_rules(self) -> Rules:

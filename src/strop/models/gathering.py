@@ -1,0 +1,60 @@
+"""Whole tensors from what the ranks hold of them, a bucket at a time. It is a collective.
+
+Each rank fills in the elements that it has and leaves the others `ABSENT`, and the largest of each is taken. So it does
+not matter how a tensor is cut, or how many ranks have the same part.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from strop.models.transfer import Piece, buckets, length
+
+ABSENT = -torch.inf
+
+Held = Callable[[str], tuple[int, Tensor]]
+"""From a tensor's name to a run of its flattened elements that has all of this rank's, and the place of the first."""
+
+
+@dataclass(frozen=True)
+class Gathering:
+    shapes: Mapping[str, torch.Size]
+    device: torch.device
+    bucket_bytes: int
+    group: dist.ProcessGroup | None
+    """Ranks that have all of it between them. By default all."""
+
+    def in_buckets(
+        self, names: list[str], held: Held, dtype: torch.dtype, on_all: bool
+    ) -> Iterator[tuple[Tensor, list[Piece]]]:
+        """They are right on the first rank, or `on_all`."""
+        held = lru_cache(1)(held)
+        for pieces in buckets(self.sizes(names), self.bucket_bytes // dtype.itemsize):
+            bucket = torch.full([length(pieces)], ABSENT, dtype=dtype, device=self.device)
+            for piece in pieces:
+                first, own = held(piece.name)
+                start, end = max(piece.start, first), min(piece.end, first + len(own))
+                if start < end:
+                    piece.of(bucket)[start - piece.start : end - piece.start] = own[start - first : end - first]
+            if on_all:
+                dist.all_reduce(bucket, dist.ReduceOp.MAX, self.group)
+            else:
+                dist.reduce(bucket, op=dist.ReduceOp.MAX, group=self.group, group_dst=0)
+            yield bucket, pieces
+
+    def whole(self, names: list[str], held: Held, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
+        """In the first rank's main memory. The others get empty tensors."""
+        is_first = not dist.get_rank()
+        for name in names:
+            whole = torch.empty(self.shapes[name] if is_first else 0, dtype=dtype)
+            for bucket, [piece] in self.in_buckets([name], held, dtype, on_all=False):
+                if is_first:
+                    whole.view(-1)[piece.start : piece.end] = bucket
+            yield name, whole
+
+    def sizes(self, names: list[str]) -> list[tuple[str, int]]:
+        return [(name, self.shapes[name].numel()) for name in names]

@@ -1,0 +1,14 @@
+#!/usr/bin/env bash
+# Installs each learner's extra for `BACKENDS=FOLDER pytest -m backends`. Their pins conflict, so each gets an environment
+# of its own. It lies over the active one, which has strop and torch, and holds only what it needs otherwise.
+set -euo pipefail
+folder=${1:?usage: backends.sh FOLDER [NAME...]}
+shift
+packages='import sysconfig; print(sysconfig.get_path("purelib"))'
+[ $# -gt 0 ] || set -- megatron veomni automodel torchtitan
+
+for name; do
+    python -m venv --without-pip "$folder/$name"
+    echo "import site; site.addsitedir('$(python -c "$packages")')" >"$("$folder/$name/bin/python" -c "$packages")/under.pth"
+    "$folder/$name/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts "$(dirname "$0")/../..[$name]"
+done

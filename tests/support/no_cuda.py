@@ -1,0 +1,74 @@
+"""Stand-ins for CUDA, so that Megatron-Core's own code runs on CPU ranks. They last as long as the process."""
+
+import contextlib
+import functools
+import types
+
+import torch
+from torch.distributed.device_mesh import DeviceMesh
+
+from strop.learning.rank import World
+
+
+class _InOrder(contextlib.nullcontext):
+    """A stream or an event. On a CPU, all is done by the time that a call returns."""
+
+    def __init__(self, *args, **kwargs):
+        super().__init__()
+
+    def __getattr__(self, name):
+        return _InOrder
+
+
+def _on_cpu(function, keyword="device"):
+    @functools.wraps(function)
+    def call(*args, **kwargs):
+        return function(*args, **kwargs | ({keyword: "cpu"} if str(kwargs.get(keyword)).startswith("cuda") else {}))
+
+    return call
+
+
+def _type(tensor, *args, real=torch.Tensor.type):
+    return real(tensor, *args) if args else real(tensor).replace("torch.", "torch.cuda.")
+
+
+def _from_a_gpu(tensor, as_numpy=False, **_):
+    return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
+
+
+@functools.cache
+def install():
+    if torch.cuda.is_available():
+        return
+    torch._dynamo.config.disable = True  # its small fusions would each take seconds to compile
+    from megatron.core.distributed.fsdp import mcore_fsdp_adapter
+    from megatron.core.distributed.fsdp.src.megatron_fsdp import megatron_fsdp
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer.moe import token_dispatcher
+
+    cuda = torch.cuda
+    cuda.current_device = lambda: "cpu"
+    cuda.Stream = cuda.Event = cuda.stream = cuda.current_stream = cuda.default_stream = cuda.synchronize = _InOrder
+    cuda.manual_seed, cuda.is_current_stream_capturing = torch.default_generator.manual_seed, lambda: False
+    random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
+    random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
+    cuda.get_rng_state = random._get_cuda_rng_state
+    for name in ("arange", "empty", "full", "ones", "tensor", "zeros"):
+        setattr(torch, name, _on_cpu(getattr(torch, name)))
+    torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.record_stream = lambda self, *_, **__: self, _type, _InOrder
+    token_dispatcher.maybe_move_tensor_to_cpu = _from_a_gpu
+    DeviceMesh.from_group = staticmethod(_on_cpu(DeviceMesh.from_group, "device_type"))
+    without_cuda = types.ModuleType("torch")
+    without_cuda.__getattr__, without_cuda.device = functools.partial(getattr, torch), lambda _: torch.device("cpu")
+    mcore_fsdp_adapter.torch = megatron_fsdp.torch = without_cuda
+
+
+def without_pinning():
+    """TorchTitan pins what it offloads, which takes a driver."""
+    torch.Tensor.pin_memory = lambda self: self
+
+
+def world(device, meeting, number, settings):
+    """In place of `Device.world`, which is the first thing that a learner's worker runs."""
+    install()
+    return World(meeting, number, device._device, settings)

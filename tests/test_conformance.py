@@ -65,12 +65,13 @@ LAYOUTS = [
     Layout("megatron", "qwen3_moe_mixed", PP, RECOMPUTE),
     Layout("megatron", "qwen3_moe", EP, RECOMPUTE),
     Layout("megatron", "llama", FSDP),
-    Layout("megatron", "qwen3_moe_mixed", FSDP | EP, RECOMPUTE),
+    Layout("megatron", "qwen3_moe_mixed", FSDP, RECOMPUTE),
     Layout("megatron", "qwen2", ranks=1),
     Layout("megatron", "qwen2_yarn", TP | PP, ranks=4),
     Layout("megatron", "qwen3_moe", PP | EP, ranks=4),
     Layout("megatron", "qwen3_moe", TP | EP | {"expert_tensor_parallel_size": 1}, ranks=4),
     Layout("megatron", "qwen3", TP | FSDP, ranks=4),
+    Layout("megatron", "qwen3_moe", EP | FSDP, ranks=4),
     Layout("veomni", "qwen3_moe", settings=RECOMPUTE),
     Layout("veomni", "llama", {"enable_reshard_after_forward": False}, {"offload": True, "max_context_ranks": 2}),
     Layout("veomni", "qwen2", settings={"shard_ranks": 1}, lora=True),
@@ -111,7 +112,7 @@ class Subject:
         if on_one_device or not layout.ranks:
             learner = ranks.one_device(*own, {"micro_batch_tokens": budget}, ADAM)
         else:
-            settings = {"use": layout.use, "options": layout.options, "micro_batch_tokens": budget, "bucket_mb": 0.02}
+            settings = {"use": layout.use, "options": layout.options, "micro_batch_tokens": budget, "bucket_mb": 0.03}
             learner = await self.processes.learner(*own, settings | layout.settings, ADAM)
         if resumed:
             await learner.load(resumed)

@@ -1,6 +1,7 @@
 """Real ranks over gloo, in plain processes."""
 
 import asyncio
+import gc
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -80,15 +81,24 @@ def _make_rank(meeting, number, kind, model, trained, settings, adam):
     if settings.use == "torchtitan":
         no_cuda.without_pinning()
     if settings.use == "megatron":
-        from megatron.core import parallel_state
-
         no_cuda.install()
-        parallel_state.destroy_model_parallel()
+        _dissolve_megatrons_groups()
     _parts["rank"] = rank = backend(loaded, settings, adam, TEMPERATURE, world)
     passes = _parts["passes"] = []
     forward = rank._forward
     rank._forward = lambda micro: passes.append(rank._degree * bool(len(micro.rows))) or forward(micro)
     return rank.place()
+
+
+def _dissolve_megatrons_groups():
+    """It only forgets them, and each has threads that would slow all later tests."""
+    from megatron.core import parallel_state
+
+    parallel_state.destroy_model_parallel()
+    for group in list(torch.distributed.distributed_c10d._world.pg_map)[1:]:
+        torch.distributed.destroy_process_group(group)
+    _parts.clear()
+    gc.collect()
 
 
 def passes():

@@ -49,12 +49,14 @@ class Gathering:
     def whole(self, names: list[str], held: Held, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
         """In the first rank's main memory. The others get empty tensors."""
         is_first = not dist.get_rank()
-        for name in names:
-            whole = torch.empty(self.shapes[name] if is_first else 0, dtype=dtype)
-            for bucket, [piece] in self.in_buckets([name], held, dtype, on_all=False):
+        for bucket, pieces in self.in_buckets(names, held, dtype, on_all=False):
+            for piece in pieces:
+                if not piece.start:
+                    whole = torch.empty(self.shapes[piece.name] if is_first else 0, dtype=dtype)
                 if is_first:
-                    whole.view(-1)[piece.start : piece.end] = bucket
-            yield name, whole
+                    whole.view(-1)[piece.start : piece.end] = piece.of(bucket)
+                if piece.end == self.shapes[piece.name].numel():
+                    yield piece.name, whole
 
     def sizes(self, names: list[str]) -> list[tuple[str, int]]:
         return [(name, self.shapes[name].numel()) for name in names]

@@ -81,6 +81,8 @@ def _check_layout(model: Any, buffers: Any, ranks: int) -> None:
         raise ValueError("with experts, tensor parallelism needs sequence_parallel")
     if buffers.use_megatron_fsdp and stages > 1:
         raise ValueError("use_megatron_fsdp does not go with a pipeline")
+    if buffers.use_megatron_fsdp and ranks < 2 * max(tensor, over_experts):  # on one, it doubles gradients at each pass
+        raise ValueError(f"use_megatron_fsdp needs cluster.learners to be {2 * max(tensor, over_experts)} or more here")
 
 
 def for_model(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:

@@ -36,13 +36,13 @@ class DistributedAdam:
         self.wrapped = wrapper(network.config, buffers, network)
         # Without overrides, since Megatron's would spare norms and biases the weight decay.
         self._optimizer = get_megatron_optimizer(config, [self.wrapped], {}, use_gloo_process_groups=False)
+        chained = getattr(self._optimizer, "chained_optimizers", [self._optimizer])  # experts have their own
+        self._parts = [each for each in chained if not each.is_stub_optimizer]
         self._max_grad_norm, self.steps = config.clip_grad, 0
         self.shards = {name_of[parameter]: shard for parameter, shard in self._shards()}
 
     def _shards(self) -> Iterator[tuple[Tensor, Shard]]:
-        for each in getattr(self._optimizer, "chained_optimizers", [self._optimizer]):
-            if each.is_stub_optimizer:
-                continue
+        for each in self._parts:
             if self.wrapped.ddp_config.use_megatron_fsdp:
                 for master in each.get_parameters():
                     yield master.orig_param, Shard(master.megatron_fsdp_slice, master, each.optimizer)
@@ -59,7 +59,7 @@ class DistributedAdam:
         self._optimizer.prepare_grads()
         if math.isfinite(norm := float(self._optimizer.get_grad_norm())):
             if self._max_grad_norm and norm > self._max_grad_norm:
-                for master in self._optimizer.get_parameters():
+                for master in (master for each in self._parts for master in each.get_parameters()):
                     if master.grad is not None:
                         _local(master.grad).mul_(self._max_grad_norm / (norm + 1e-6))
             for group in self._optimizer.param_groups:

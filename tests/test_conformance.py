@@ -125,7 +125,7 @@ class Subject:
         return PeftModel.from_pretrained(base, folder, is_trainable=True).eval().get_base_model()
 
 
-@pytest.fixture(params=[pytest.param(each, id=str(each), marks=each.marks) for each in LAYOUTS])
+@pytest.fixture(scope="module", params=[pytest.param(each, id=str(each), marks=each.marks) for each in LAYOUTS])
 def subject(request, processes, model_folder):
     return Subject(request.param, processes, model_folder(request.param.architecture))
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import types
 
 import torch
@@ -41,8 +42,7 @@ def install():
     if torch.cuda.is_available():
         return
     torch._dynamo.config.disable = True  # its small fusions would each take seconds to compile
-    from megatron.core.distributed.fsdp import mcore_fsdp_adapter
-    from megatron.core.distributed.fsdp.src.megatron_fsdp import megatron_fsdp
+    from megatron.core.distributed.fsdp import mcore_fsdp_adapter  # noqa: F401
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer.moe import token_dispatcher
 
@@ -60,7 +60,9 @@ def install():
     DeviceMesh.from_group = staticmethod(_on_cpu(DeviceMesh.from_group, "device_type"))
     without_cuda = types.ModuleType("torch")
     without_cuda.__getattr__, without_cuda.device = functools.partial(getattr, torch), lambda _: torch.device("cpu")
-    mcore_fsdp_adapter.torch = megatron_fsdp.torch = without_cuda
+    for name, module in sys.modules.items():
+        if name.startswith("megatron.core.distributed.fsdp.") and ("adapter" in name or name.endswith("megatron_fsdp")):
+            module.torch = without_cuda
 
 
 def without_pinning():

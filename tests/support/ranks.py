@@ -1,7 +1,7 @@
 """Real ranks over gloo, in plain processes."""
 
 import asyncio
-import gc
+import functools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -82,7 +82,7 @@ def _make_rank(meeting, number, kind, model, trained, settings, adam):
         no_cuda.without_pinning()
     if settings.use == "megatron":
         no_cuda.install()
-        _dissolve_megatrons_groups()
+        _megatrons_groups_for(str(settings.options))
     _parts["rank"] = rank = backend(loaded, settings, adam, TEMPERATURE, world)
     passes = _parts["passes"] = []
     forward = rank._forward
@@ -90,15 +90,12 @@ def _make_rank(meeting, number, kind, model, trained, settings, adam):
     return rank.place()
 
 
-def _dissolve_megatrons_groups():
-    """It only forgets them, and each has threads that would slow all later tests."""
+@functools.lru_cache(1)
+def _megatrons_groups_for(options):
+    """They are made anew only for another layout, since the threads of the old ones stay and slow all that follows."""
     from megatron.core import parallel_state
 
     parallel_state.destroy_model_parallel()
-    for group in list(torch.distributed.distributed_c10d._world.pg_map)[1:]:
-        torch.distributed.destroy_process_group(group)
-    _parts.clear()
-    gc.collect()
 
 
 def passes():

@@ -53,9 +53,9 @@ def secrets(isolated, tmp_path, monkeypatch):
             "tools": {"use": f"{tmp_path}/own.py:Secret", "in_process": True},
             "tool_format": "tags",
             "reward": {"use": f"{tmp_path}/own.py:reward", "in_process": True},
-            "algorithm": {"entropy_weight": 0.02},
+            "algorithm": {"entropy_weight": 0.05},
             "rollout": {"samples_per_task": 16, "max_turns": 2, "max_tokens_per_turn": 1, "max_context_tokens": 64},
-            "train": {"steps": 30, "tasks_per_step": 6, "learning_rate": 1e-3},
+            "train": {"steps": 50, "tasks_per_step": 6, "learning_rate": 3e-3},
             "learner": {"use": use, "options": options},
             "cluster": {"learners": 2},
             "device": "cpu",
@@ -91,7 +91,7 @@ def test_a_tiny_model_learns_to_ask_a_tool_and_its_export_has_equal_logits(
 
     monkeypatch.setattr(Updater, "save", noting_logprobs)
     lines = metrics(run := strop.train(secrets(use, options, **model)))
-    right = [line["reward/right"] for line in lines]
+    right = [line["reward_parts/right"] for line in lines]
     print(f"right: {right[0]:.2f} to {right[-1]:.2f}; largest gap {max(each['logprob_gap/max'] for each in lines):.0e}")
     assert right[0] < 0.2 and right[-1] > 0.8 and lines[-1]["turns/mean"] > 1.8
     assert all(line["logprob_gap/max"] < 1e-3 for line in lines)

@@ -6,6 +6,7 @@ import sys
 import types
 
 import torch
+import torch.utils._device
 from torch.distributed.device_mesh import DeviceMesh
 
 from strop.learning.rank import World
@@ -53,6 +54,7 @@ def install():
     random._get_cuda_rng_state = lambda *_, **__: torch.get_rng_state()
     random._set_cuda_rng_state = lambda state, *_, **__: torch.set_rng_state(state)
     cuda.get_rng_state = random._get_cuda_rng_state
+    torch.utils._device._device_constructors()  # it lists these once, and `with torch.device` needs the real ones
     for name in ("arange", "empty", "full", "ones", "tensor", "zeros"):
         setattr(torch, name, _on_cpu(getattr(torch, name)))
     torch.Tensor.cuda, torch.Tensor.type, torch.Tensor.record_stream = lambda self, *_, **__: self, _type, _InOrder

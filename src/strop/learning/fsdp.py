@@ -54,7 +54,8 @@ class FsdpRank(Rank):
         for module in self._root.modules():
             for name, buffer in module.named_buffers(recurse=False):
                 setattr(module, name, buffer.to(model.device))
-        self._parameters: dict[str, Any] = model.named_parameters()
+        sharded: dict[str, Any] = model.named_parameters()
+        self._parameters = sharded
         """The sharded ones. In a pass, the model's own are whole."""
         self._compute(Batch([]), [IDLE], dict, backward=False)  # FSDP settles where its shards are in the first pass
         with torch.no_grad():

@@ -83,7 +83,7 @@ class Network(GPTModel):  # type: ignore[misc]
             router.gating = partial(_scores, router)
         if self.post_process:
             if self._is_critic:
-                self.output_layer = nn.Linear(config.hidden_size, 1)
+                self.output_layer: Any = nn.Linear(config.hidden_size, 1)
             self.output_layer.forward = self._loss  # it stays a module, since Megatron FSDP gathers weights by hooks
 
     def forward(self, micro: MicroBatch, recompute: bool, score: Score) -> Tensor:

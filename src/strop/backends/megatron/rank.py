@@ -27,7 +27,7 @@ from strop.models.hardware import Footprint
 
 
 class MegatronRank(Rank):
-    check = staticmethod(configs.check)  # type: ignore[assignment]
+    check = staticmethod(configs.check)
 
     @classmethod
     def bytes_held(cls, job: Job, footprint: Footprint) -> int:

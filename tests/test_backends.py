@@ -13,7 +13,12 @@ from transformers import AutoModelForCausalLM
 
 import strop
 from strop.errors import InputError
-from strop.learning.learner import Batch
+from strop.learning.backends import find_backend
+from strop.learning.learner import Batch, LearnerSettings
+from strop.learning.rank import Job
+from strop.models import files
+from strop.models.hardware import Footprint
+from strop.models.settings import ModelSettings
 from strop.training.check import check
 
 CODE = """
@@ -57,7 +62,7 @@ def secrets(isolated, tmp_path, monkeypatch):
             "rollout": {"samples_per_task": 16, "max_turns": 2, "max_tokens_per_turn": 1, "max_context_tokens": 64},
             "train": {"steps": 50, "tasks_per_step": 6, "learning_rate": 3e-3},
             "learner": {"use": use, "options": options},
-            "cluster": {"learners": 2},
+            "cluster": {"learners": 2, "max_restarts": 0},
             "device": "cpu",
             "output": str(tmp_path / "run"),
         }
@@ -72,9 +77,9 @@ def secrets(isolated, tmp_path, monkeypatch):
         on("megatron", PP, {}, slow=True),
         on("megatron", EP, MOE, slow=True),
         on("megatron", {"use_megatron_fsdp": True}, {}, slow=True),
-        on("veomni", {}, {}),
-        on("automodel", {"tp_size": 2}, {}),
-        on("torchtitan", {}, {}),
+        on("veomni", {}, {}, slow=True),
+        on("automodel", {"tp_size": 2}, {}, slow=True),
+        on("torchtitan", {}, {}, slow=True),
     ],
 )
 def test_a_tiny_model_learns_to_ask_a_tool_and_its_export_has_equal_logits(
@@ -100,6 +105,7 @@ def test_a_tiny_model_learns_to_ask_a_tool_and_its_export_has_equal_logits(
     torch.testing.assert_close(exported[3:], last["logprobs"], atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.backends
 def test_megatron_trains_tool_episodes_from_sglang_and_the_run_goes_on_without_either(secrets, engines):
     recipe = steps(secrets("megatron", TP), 3)
@@ -118,6 +124,28 @@ def test_megatron_trains_tool_episodes_from_sglang_and_the_run_goes_on_without_e
 def test_megatron_says_that_it_needs_a_gpu(recipe, isolated):
     with pytest.raises(InputError, match="only on CUDA GPUs"):
         strop.train(recipe | {"learner": "megatron", "cluster": {}})
+
+
+@pytest.mark.backends
+@pytest.mark.parametrize(
+    ("options", "per_parameter"),
+    [
+        ({}, 6 + 12 / 8),
+        (TP | PP, 6 / 4 + 12 / 8),
+        ({"num_distributed_optimizer_instances": 2}, 6 + 12 / 4),
+        ({"use_megatron_fsdp": True}, 18 / 8),
+        ({"use_megatron_fsdp": True, "data_parallel_sharding_strategy": "optim_grads"}, 2 + 16 / 8),
+        (EP, None),
+    ],
+)
+def test_megatrons_memory_on_eight_ranks_in_bf16(options, per_parameter, model_folder):
+    model = ModelSettings(path=model_folder("qwen3_moe"), dtype="bfloat16")
+    job = Job(LearnerSettings(use="megatron", options=options), model, files.load_config(model.path), 8)
+    footprint = Footprint.of(job.config, model, torch.device("cpu"))
+    experts = 2 * 4 * 3 * 32 * 16
+    per_parameter = per_parameter or 6 * (1 - experts / 2 / footprint.parameters) + 12 / 8
+    held = find_backend("megatron").bytes_held(job, footprint)
+    assert held == pytest.approx(per_parameter * footprint.parameters, abs=1)
 
 
 def refusal(use, message, options=None, architecture="llama", **more):
@@ -142,9 +170,16 @@ def refusal(use, message, options=None, architecture="llama", **more):
         refusal("megatron", "needs sequence_parallel", TP | {"sequence_parallel": False}, "qwen3_moe"),
         refusal("megatron", "depend on how a batch is split", {"moe_aux_loss_coeff": 0.01}, "qwen3_moe"),
         refusal("megatron", "strop sets it", {"hidden_dropout": 0.1}),
+        refusal("megatron", "not been run", {"rotary_interleaved": True}),
+        refusal("megatron", "should be divisible by", PP, "three_layers"),
+        refusal("megatron", "must divide the 2 copies", {"num_distributed_optimizer_instances": 3}),
+        refusal("megatron", "goes with neither", {"num_distributed_optimizer_instances": 2, "use_megatron_fsdp": True}),
+        refusal("megatron", "no effect without", {"data_parallel_sharding_strategy": "optim_grads"}),
+        refusal("megatron", "one of optim", {"data_parallel_sharding_strategy": "no_shard", "use_megatron_fsdp": True}),
         refusal("veomni", "no option 'ulysses_size'", {"ulysses_size": 2}),
         refusal("veomni", "2 or more", cluster={}),
         refusal("automodel", "not been run", {"pp_size": 2}),
+        refusal("automodel", "more than tp_size", learner={"shard_ranks": 1}),
         refusal("automodel", "for these kinds of model", {"tp_size": 2}, "qwen3_moe"),
         refusal("torchtitan", "default, always or never", {"reshard_after_forward_policy": "often"}),
         refusal("torchtitan", "vision tower", architecture="Qwen3-VL"),
@@ -155,6 +190,7 @@ def test_check_names_what_a_learner_cannot_do(
 ):
     folder = (model_folder if architecture in tiny.ARCHITECTURES else family_folder)(architecture)
     recipe |= {"model": {"path": folder, "lora": more.get("lora")}, "learner": {"use": use, "options": options}}
+    recipe["learner"] |= more.get("learner", {})
     with pytest.raises(ValueError, match=message):
         check(strop.Recipe.model_validate(recipe | {"cluster": more.get("cluster", {"learners": 2})}))
 

@@ -1,7 +1,7 @@
 """What every learner must do, seen only through the seam and its files, against stock transformers and torch's AdamW.
 
 One device runs with the other tests, and FSDP2 with `-m cluster`. Each other back end runs in its own environment, as
-tests/engines/backends.sh says. A layout of four ranks is `slow`.
+tests/engines/backends.sh says. A layout of more than two ranks is `slow`.
 """
 
 import asyncio
@@ -51,27 +51,31 @@ class Layout:
 
 TP, PP, EP = ({f"{kind}_model_parallel_size": 2} for kind in ("tensor", "pipeline", "expert"))
 FSDP, RECOMPUTE = {"use_megatron_fsdp": True}, {"activation_checkpointing": True}
+FUSED = {"bias_activation_fusion": True, "bias_dropout_fusion": True}
 LAYOUTS = [
     Layout("native", "qwen3_moe", ranks=0),
     Layout("native", "llama", ranks=0, lora=True),
     Layout("native", "llama"),
     Layout("native", "qwen3_moe", settings=RECOMPUTE | {"offload": True}),
     Layout("native", "qwen3_window", settings={"shard_ranks": 1}, lora=True),
-    Layout("megatron", "qwen3_window"),
+    Layout("megatron", "qwen3_window", {"pad_buckets_for_high_nccl_busbw": True} | FUSED),
     Layout("megatron", "llama3", TP),
     Layout("megatron", "qwen2_yarn", TP | {"sequence_parallel": False}),
     Layout("megatron", "qwen3_moe", TP, RECOMPUTE),
-    Layout("megatron", "llama", PP),
+    Layout("megatron", "three_layers", PP | {"num_layers_in_first_pipeline_stage": 1}),
     Layout("megatron", "qwen3_moe_mixed", PP, RECOMPUTE),
     Layout("megatron", "qwen3_moe", EP, RECOMPUTE),
-    Layout("megatron", "llama", FSDP),
+    Layout("megatron", "llama", FSDP | {"suggested_communication_unit_size": 1000}),
     Layout("megatron", "qwen3_moe_mixed", FSDP, RECOMPUTE),
     Layout("megatron", "qwen2", ranks=1),
-    Layout("megatron", "qwen2_yarn", TP | PP, ranks=4),
+    Layout("megatron", "three_layers", TP | PP | {"num_layers_in_last_pipeline_stage": 1}, ranks=4),
     Layout("megatron", "qwen3_moe", PP | EP, ranks=4),
     Layout("megatron", "qwen3_moe", TP | EP | {"expert_tensor_parallel_size": 1}, ranks=4),
     Layout("megatron", "qwen3", TP | FSDP, ranks=4),
     Layout("megatron", "qwen3_moe", EP | FSDP, ranks=4),
+    Layout("megatron", "qwen3", {"num_distributed_optimizer_instances": 2}, ranks=4),
+    Layout("megatron", "llama", FSDP | {"data_parallel_sharding_strategy": "optim"}, ranks=3),
+    Layout("megatron", "llama", FSDP | {"data_parallel_sharding_strategy": "optim_grads"}, ranks=3),
     Layout("veomni", "qwen3_moe", settings=RECOMPUTE),
     Layout("veomni", "llama", {"enable_reshard_after_forward": False}, {"offload": True, "max_context_ranks": 2}),
     Layout("veomni", "qwen2", settings={"shard_ranks": 1}, lora=True),
@@ -127,6 +131,8 @@ class Subject:
 
 @pytest.fixture(scope="module", params=[pytest.param(each, id=str(each), marks=each.marks) for each in LAYOUTS])
 def subject(request, processes, model_folder):
+    if (TP | FSDP).items() <= request.param.options.items():
+        pytest.importorskip("megatron.core", minversion="0.21")
     return Subject(request.param, processes, model_folder(request.param.architecture))
 
 

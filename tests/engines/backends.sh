@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs each learner's extra for `BACKENDS=FOLDER pytest -m backends`. Their pins conflict, so each gets an environment
-# of its own. It lies over the active one, which has strop and torch, and holds only what it needs otherwise.
+# Installs each learner's extra for `FOLDER/NAME/bin/python -m pytest -n 0 -m backends -k NAME`. Their pins conflict, so
+# each gets an environment of its own. It lies over the active one, which has torch, and holds only what else it needs.
 set -euo pipefail
 folder=${1:?usage: backends.sh FOLDER [NAME...]}
 shift

@@ -34,9 +34,10 @@ ARCHITECTURES = {
     "qwen3_window": ("qwen3", _WINDOW),
     "served": ("qwen3", _SERVED),
     "qwen3_moe": ("qwen3_moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
-    "llama3": ("llama", {"vocab_size": 297, "rope_parameters": _LLAMA3_ROPE}),
+    "llama3": ("llama", {"vocab_size": 297, "pad_token_id": 5, "rope_parameters": _LLAMA3_ROPE}),
     "qwen2_yarn": ("qwen2", {"tie_word_embeddings": True, "rope_parameters": _YARN}),
     "qwen3_moe_mixed": ("qwen3_moe", _MIXED_MOE),
+    "three_layers": ("qwen3", {"num_hidden_layers": 3, "pad_token_id": 5, "tie_word_embeddings": True}),
     "odd_heads": ("llama", {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 1}),
 }
 

@@ -26,6 +26,8 @@ class AutomodelRank(WrappedRank):
         super().check(job)
         check_options(job, [FSDP2Config, ParallelismSizes], _WITHHELD)
         settings, size = job.settings, job.settings.options.get("tp_size", 1)
+        if settings.shard_ranks == size < job.ranks:
+            raise InputError(f"learner: automodel needs learner.shard_ranks to be more than tp_size, which is {size}")
         if size == 1:
             return
         if job.config.model_type not in _WITH_PLANS:

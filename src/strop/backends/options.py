@@ -12,7 +12,7 @@ from strop.learning.rank import Job
 
 def check_options(job: Job, takers: Collection[Callable[..., Any]], withheld: Mapping[str, str]) -> None:
     """`takers` are the functions and classes that get them. `withheld` says why some cannot be set."""
-    known = {name: each for taker in takers for name, each in _arguments(taker).items()}
+    known = {name: each for taker in takers for name, each in arguments(taker).items()}
     for name, value in job.settings.options.items():
         if name in withheld:
             raise InputError(f"learner.options.{name} cannot be set: {withheld[name]}")
@@ -27,15 +27,15 @@ def check_options(job: Job, takers: Collection[Callable[..., Any]], withheld: Ma
 
 
 def options_for(taker: Callable[..., Any], options: Mapping[str, Any]) -> dict[str, Any]:
-    arguments = _arguments(taker)
-    return {name: value for name, value in options.items() if name in arguments}
+    known = arguments(taker)
+    return {name: value for name, value in options.items() if name in known}
 
 
 def because(reason: str, names: str) -> dict[str, str]:
     return dict.fromkeys(names.split(), reason)
 
 
-def _arguments(taker: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def arguments(taker: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     return {name: each for name, each in inspect.signature(taker).parameters.items() if each.kind != each.VAR_KEYWORD}
 
 

@@ -1,5 +1,7 @@
 """VeOmni's parallel state and FSDP2 plan."""
 
+from dataclasses import replace
+
 from torch import nn
 from veomni.arguments import MixedPrecisionConfig
 from veomni.distributed.parallel_state import init_parallel_state
@@ -8,6 +10,7 @@ from veomni.distributed.torch_parallelize import build_parallelize_model
 from strop.backends.options import OURS, UNTRIED, because, check_options
 from strop.backends.wrapped import WrappedRank
 from strop.learning.rank import Job
+from strop.models.hardware import Footprint
 
 _WITHHELD = {
     **because(OURS, "model weights_path mixed_precision enable_gradient_checkpointing should_skip_hf_weight_load"),
@@ -20,6 +23,13 @@ class VeOmniRank(WrappedRank):
     def check(cls, job: Job) -> None:
         super().check(job)
         check_options(job, [build_parallelize_model], _WITHHELD)
+
+    @classmethod
+    def bytes_held(cls, job: Job, footprint: Footprint) -> int:
+        """VeOmni keeps frozen weights in fp32 too."""
+        frozen = footprint.parameters - footprint.trained
+        more = frozen * (4 - footprint.weights // footprint.parameters)
+        return super().bytes_held(job, replace(footprint, weights=footprint.weights + more))
 
     def _wrap(self, network: nn.Module) -> nn.Module:
         model, ranks = self._model, self._world.size

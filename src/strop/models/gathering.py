@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from strop.models.hardware import synchronize
 from strop.models.transfer import Piece, buckets, length
 
 ABSENT = -torch.inf
@@ -50,6 +51,7 @@ class Gathering:
         """In the first rank's main memory. The others get empty tensors."""
         is_first = not dist.get_rank()
         for bucket, pieces in self.in_buckets(names, held, dtype, on_all=False):
+            synchronize(self.device)  # or the others would queue buckets ahead of a slow disk, until NCCL times out
             for piece in pieces:
                 if not piece.start:
                     whole = torch.empty(self.shapes[piece.name] if is_first else 0, dtype=dtype)

@@ -1,41 +1,43 @@
-"""Megatron's three configurations, from transformers' and from the recipe. An option goes to all that have it."""
+"""Megatron's three configurations, from transformers' and from the recipe."""
 
 from collections.abc import Mapping
+from importlib.metadata import version
 from typing import Any
 
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
-from strop.backends.options import OURS, UNTRIED, because, check_options, options_for
+from strop.backends.options import OURS, UNTRIED, arguments, because, check_options, options_for
 from strop.errors import InputError
 from strop.learning.optimizer import Adam
 from strop.learning.rank import Job
 from strop.models import experts, rope
 
 _KINDS = ("llama", "qwen2", "qwen3", "qwen3_moe")
+# Of its 300 others, many change the model or the gradient, and some are read only by its own training scripts.
+_TAKEN = """
+    tensor_model_parallel_size sequence_parallel expert_model_parallel_size expert_tensor_parallel_size
+    pipeline_model_parallel_size num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage
+    use_megatron_fsdp data_parallel_sharding_strategy suggested_communication_unit_size
+    num_distributed_optimizer_instances pad_buckets_for_high_nccl_busbw bias_activation_fusion bias_dropout_fusion
+"""
 _WITHHELD = {
-    **because(OURS, "lr min_lr decoupled_lr decoupled_min_lr optimizer fp16 loss_scale perform_initialization"),
+    **because(OURS, "min_lr decoupled_lr decoupled_min_lr optimizer fp16 loss_scale"),
     **because("set learner.activation_checkpointing", "recompute_granularity recompute_method recompute_num_layers"),
-    **because("set learner.activation_checkpointing", "recompute_modules moe_layer_recompute"),
-    **because("strop's own attention runs", "attention_backend window_size softmax_scale softmax_type"),
     **because(
         "the gradient would depend on how a batch is split",
-        "moe_aux_loss_coeff moe_z_loss_coeff moe_expert_capacity_factor moe_input_jitter_eps moe_token_dropping "
-        "moe_router_enable_expert_bias moe_router_force_load_balancing average_in_collective",
-    ),
-    **because(
-        UNTRIED,
-        "context_parallel_size virtual_pipeline_model_parallel_size pipeline_model_parallel_layout mtp_num_layers "
-        "overlap_grad_reduce overlap_param_gather optimizer_cpu_offload use_precision_aware_optimizer "
-        "init_model_with_meta_device megatron_fsdp_version",
+        "moe_aux_loss_coeff moe_z_loss_coeff moe_expert_capacity_factor moe_token_dropping",
     ),
     **because(
         "it needs Transformer Engine, whose layers strop does not use",
         "fp8 fp4 moe_grouped_gemm moe_router_fusion apply_rope_fusion tp_comm_overlap transformer_impl cpu_offloading",
     ),
 }
+STRATEGIES = ("optim", "optim_grads", "optim_grads_params")
+"""What Megatron FSDP can shard. The first is what the distributed optimizer does without it."""
 
 
 def check(job: Job) -> None:
@@ -58,14 +60,16 @@ def check(job: Job) -> None:
         raise InputError(f"learner: megatron does not take {name}. `learner: native` does")
     ours = {**_of_model(config, torch.float32), **_BUFFERS, **_of_adam(Adam(), torch.float32)}
     takers = TransformerConfig, DistributedDataParallelConfig, OptimizerConfig
-    check_options(job, takers, dict.fromkeys(ours, OURS) | _WITHHELD)
+    untried = {name for taker in takers for name in arguments(taker)} - set(_TAKEN.split())
+    check_options(job, takers, dict.fromkeys(untried, UNTRIED) | dict.fromkeys(ours, OURS) | _WITHHELD)
     try:
-        _check_layout(for_model(config, torch.float32, settings.options), for_buffers(settings.options), job.ranks)
+        _check_layout(model := for_model(config, torch.float32, settings.options), job.ranks)
+        _check_sharding(model, settings.options, job.ranks)
     except (ValueError, AssertionError, ArithmeticError, TypeError) as error:  # Megatron raises all of these
         raise InputError(f"learner.options: {error}") from None
 
 
-def _check_layout(model: Any, buffers: Any, ranks: int) -> None:
+def _check_layout(model: Any, ranks: int) -> None:
     tensor, stages = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
     over_experts = model.expert_model_parallel_size * model.expert_tensor_parallel_size
     if min(tensor, stages, over_experts) < 1 or ranks % (tensor * stages) or ranks % (over_experts * stages):
@@ -79,10 +83,27 @@ def _check_layout(model: Any, buffers: Any, ranks: int) -> None:
         raise ValueError(f"expert_model_parallel_size must divide the model's {model.num_moe_experts} experts")
     if model.num_moe_experts and tensor > 1 and not model.sequence_parallel:
         raise ValueError("with experts, tensor parallelism needs sequence_parallel")
-    if buffers.use_megatron_fsdp and stages > 1:
-        raise ValueError("use_megatron_fsdp does not go with a pipeline")
-    if buffers.use_megatron_fsdp and ranks < 2 * max(tensor, over_experts):  # on one, it doubles gradients at each pass
-        raise ValueError(f"use_megatron_fsdp needs cluster.learners to be {2 * max(tensor, over_experts)} or more here")
+    get_num_layers_to_build(model, pp_rank=0)  # it asserts that the layers go into the stages
+
+
+def _check_sharding(model: Any, options: Mapping[str, Any], ranks: int) -> None:
+    tensor, stages = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
+    parts = [tensor * stages, model.expert_model_parallel_size * model.expert_tensor_parallel_size * stages]
+    buffers = for_buffers(options)
+    instances = buffers.num_distributed_optimizer_instances
+    if instances < 1 or any(ranks // each % instances for each in parts):
+        raise ValueError(f"num_distributed_optimizer_instances must divide the {ranks // max(parts)} copies")
+    if not buffers.use_megatron_fsdp:
+        for name in {"data_parallel_sharding_strategy", "suggested_communication_unit_size"} & options.keys():
+            raise ValueError(f"{name} has no effect without use_megatron_fsdp")
+    elif buffers.data_parallel_sharding_strategy not in STRATEGIES:
+        raise ValueError(f"data_parallel_sharding_strategy is one of {', '.join(STRATEGIES)}")
+    elif stages > 1 or instances > 1:
+        raise ValueError("use_megatron_fsdp goes with neither a pipeline nor num_distributed_optimizer_instances")
+    elif ranks < 2 * max(parts):  # with one copy, it doubles the gradient at each pass
+        raise ValueError(f"use_megatron_fsdp needs cluster.learners to be {2 * max(parts)} or more here")
+    elif tensor > 1 and version("megatron-core").startswith("0.16."):  # it looks for Transformer Engine's layers
+        raise ValueError("use_megatron_fsdp with tensor parallelism needs megatron-core 0.21, and so Python 3.12")
 
 
 def for_model(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
@@ -96,8 +117,8 @@ def for_buffers(options: Mapping[str, Any]) -> Any:
     return DistributedDataParallelConfig(**options_for(DistributedDataParallelConfig, _BUFFERS), **own)
 
 
-def for_optimizer(adam: Adam, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
-    return OptimizerConfig(**_of_adam(adam, dtype), **options_for(OptimizerConfig, options))
+def for_optimizer(adam: Adam, dtype: torch.dtype) -> Any:
+    return OptimizerConfig(**_of_adam(adam, dtype))
 
 
 def _of_model(config: Any, dtype: torch.dtype) -> dict[str, Any]:

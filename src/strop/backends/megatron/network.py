@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from strop.learning.outputs import Head
 from strop.learning.packing import MicroBatch
 from strop.models.attention.blocks import Blocks
-from strop.models.attention.layout import Branch
+from strop.models.attention.layout import Branch, Indices
 from strop.models.experts import FREE, Routing
 from strop.models.model import Model
 from strop.models.values import ValueModel
@@ -69,6 +69,7 @@ class Network(GPTModel):  # type: ignore[misc]
         theirs, self._is_critic = model.network, isinstance(model, ValueModel)
         rotary, ranks = theirs.model.rotary_emb, config.tensor_model_parallel_size
         self._head_rows, self._experts, self._frequencies = theirs.config.vocab_size, model.experts, rotary.inv_freq
+        self._padding_id = theirs.get_input_embeddings().padding_idx
         super().__init__(
             config,
             _block(config, model, rotary.attention_scaling**2),
@@ -93,14 +94,14 @@ class Network(GPTModel):  # type: ignore[misc]
         size, padding = len(micro.ids), -len(micro.ids) % slices
         spare = [Branch(np.arange(size, size + padding), padding)] if padding else []
         layout, routing = Blocks([*micro.branches, *spare], device), None
+        own = np.split(np.arange(size + padding), slices)[parallel_state.get_tensor_model_parallel_rank() % slices]
         if self._experts and micro.experts is not None:
             forced = np.pad(micro.experts, [(0, padding), (0, 0), (0, 0)], constant_values=FREE)
-            own = np.split(forced, slices)[parallel_state.get_tensor_model_parallel_rank() % slices]
-            routing = Routing(self._experts, torch.from_numpy(own).to(device))
+            routing = Routing(self._experts, torch.from_numpy(forced[own]).to(device))
         ids = torch.from_numpy(np.pad(micro.ids, (0, padding))).to(device)
         angles = layout.positions[:, None] * self._frequencies.to(device, torch.float32)
         hidden: Tensor = self.decoder(
-            hidden_states=self.embedding(ids[None], None) if self.pre_process else None,
+            hidden_states=self._embed(ids, own) if self.pre_process else None,
             attention_mask=None,
             rotary_pos_emb=angles.repeat(1, 2)[:, None, None],
             attention_bias=_Pass(layout, routing, recompute),
@@ -110,6 +111,13 @@ class Network(GPTModel):  # type: ignore[misc]
         if config.sequence_parallel:
             hidden = across.gather_from_sequence_parallel_region(hidden, tensor_parallel_output_grad=False)
         return self.output_layer(hidden[:, 0], score)  # type: ignore[no-any-return]
+
+    def _embed(self, ids: Tensor, own: Indices) -> Tensor:
+        """As in transformers, the padding token's embedding gets no gradient as an input."""
+        states: Tensor = self.embedding(ids[None], None)
+        if self._padding_id is None:
+            return states
+        return torch.where((ids[own] == self._padding_id)[:, None, None], states.detach(), states)
 
     def _loss(self, hidden: Tensor, score: Score) -> Tensor:
         """The chunks' gradients add up in aliases, so Megatron sees one for each weight in each pass."""

@@ -31,14 +31,17 @@ class MegatronRank(Rank):
 
     @classmethod
     def bytes_held(cls, job: Job, footprint: Footprint) -> int:
-        """Without Megatron FSDP, ranks of one seat have whole weights and fp32 gradients between them."""
         config = configs.for_model(job.config, torch.float32, job.settings.options)
-        if job.settings.options.get("use_megatron_fsdp"):
-            return super().bytes_held(job, footprint)
+        buffers, count = configs.for_buffers(job.settings.options), footprint.parameters
+        routed = sum(config.moe_layer_freq) * config.num_moe_experts if config.num_moe_experts else 0
+        experts = routed and routed * 3 * config.hidden_size * config.moe_ffn_hidden_size
         over_experts = config.expert_model_parallel_size * config.expert_tensor_parallel_size
-        parts = config.pipeline_model_parallel_size * max(config.tensor_model_parallel_size, over_experts)
-        gradients = 4 * footprint.trained
-        return int((footprint.weights + gradients) // parts + (footprint.optimizer - gradients) // job.ranks)
+        own = (count - experts) / config.tensor_model_parallel_size + experts / over_experts
+        shard = count * buffers.num_distributed_optimizer_instances / job.ranks
+        # Bytes a parameter, in the order in which the strategies shard them: Adam's state, gradients, weights.
+        sizes = [footprint.optimizer / count - 4, 4, footprint.weights / count]
+        cut = 1 + configs.STRATEGIES.index(buffers.data_parallel_sharding_strategy) if buffers.use_megatron_fsdp else 1
+        return int(shard * sum(sizes[:cut]) + own / config.pipeline_model_parallel_size * sum(sizes[cut:]))
 
     @torch.no_grad()
     def _build(self, adam: Adam) -> None:
@@ -57,7 +60,7 @@ class MegatronRank(Rank):
             for link in self._links[name]:
                 self._holders[link.name].append((name, link))
         with torch.enable_grad():
-            self._adam = DistributedAdam(network, buffers, configs.for_optimizer(adam, model.dtype, options))
+            self._adam = DistributedAdam(network, buffers, configs.for_optimizer(adam, model.dtype))
         self._fill(None, whole)  # Megatron has made its master weights from rounded ones
         for name in self._trained:
             whole[name].data = torch.empty(0)

@@ -24,7 +24,10 @@ _NOT_NEEDED = {
     r".*(micro_batch_size|max_token_len|use_dynamic_bsz|balance_batch|use_remove_padding|val_batch_size|pad_mode).*": (
         "strop packs token trees by itself, and the gradient does not depend on it"
     ),
-    r"(.*\.)?(fsdp_config|megatron|veomni|engine|torchtitan|automodel)\..*|(.*\.)?(strategy|model_engine)"
+    r"(.*\.)?(megatron|veomni|torchtitan|automodel)\..*|(.*\.)?(strategy|model_engine)": (
+        "FSDP2 learns the same. `learner` keeps another back end, and `learner.options` takes its layout"
+    ),
+    r"(.*\.)?(fsdp_config|engine)\..*"
     r"|.*(ulysses|_offload|gradient_checkpointing|fused_kernel|use_liger|torch_compile|entropy_checkpointing).*"
     r"|.*(entropy_from_logits|attn_implementation|nccl_timeout|use_shm|hybrid_engine|override_optimizer_config).*": (
         "it lays the work out over devices, and does not change what is learned"

@@ -1,4 +1,4 @@
-"""What only our own FSDP2 ranks do. test_conformance.py has what every learner does."""
+"""What only FSDP2 ranks do. test_conformance.py has what every learner does."""
 
 import asyncio
 import contextlib
@@ -49,9 +49,16 @@ async def compare(one, two, on_both, episodes, steps=2, atol=1e-5):
     return passes
 
 
-@pytest.mark.cluster
-@pytest.mark.parametrize("name", families.FAMILIES)
-def test_every_family_has_one_devices_gradient_and_loads_in_transformers(name, learners, family_folder, tmp_path):
+EVERY_FAMILY = [pytest.param("native", name, marks=pytest.mark.cluster) for name in families.FAMILIES] + [
+    pytest.param(use, name, marks=[pytest.mark.backends, pytest.mark.slow])
+    for use in ("automodel", "torchtitan", "veomni")
+    for name, family in families.FAMILIES.items()
+    if not family.vision
+]
+
+
+@pytest.mark.parametrize(("use", "name"), EVERY_FAMILY)
+def test_every_family_has_one_devices_gradient_and_loads_in_transformers(use, name, learners, family_folder, tmp_path):
     """With vision, one rank has passes with images while the other has none."""
     model = families.load(folder := family_folder(name))
     episodes = families.play(model, folder)[1:3]
@@ -59,7 +66,7 @@ def test_every_family_has_one_devices_gradient_and_loads_in_transformers(name, l
 
     async def main():
         settings = {"path": folder, "rope_tokens": families.CONTEXT, "vocabulary": model.vocabulary}
-        one, two = await learners(settings, bucket_mb=1, **teams)
+        one, two = await learners(settings, use=use, bucket_mb=1, **teams)
         for batch in (episodes, [episodes[0], episode(5, 1, 3, ids=200)]):
             await compare(one, two, learners.on_both, batch, steps=1, atol=2e-4)
         await two.save(tmp_path)

@@ -1,5 +1,7 @@
 """VeOmni's parallel state and FSDP2 plan."""
 
+import logging
+import os
 from dataclasses import replace
 
 from torch import nn
@@ -11,6 +13,9 @@ from strop.backends.options import OURS, UNTRIED, because, check_options
 from strop.backends.wrapped import WrappedRank
 from strop.learning.rank import Job
 from strop.models.hardware import Footprint
+
+if "VEOMNI_VERBOSITY" not in os.environ:  # it would print every layer of the model, twice
+    logging.getLogger("veomni").setLevel(logging.WARNING)
 
 _WITHHELD = {
     **because(OURS, "model weights_path mixed_precision enable_gradient_checkpointing should_skip_hf_weight_load"),

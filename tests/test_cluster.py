@@ -203,6 +203,7 @@ def test_what_cannot_work_fails_at_start_up_with_its_cause(recipe):
         strop.train(recipe | {"sampler": {"use": "sglang", "command": "sh -c 'echo no such thing; exit 3'"}})
 
 
+@pytest.mark.slow
 @pytest.mark.engines
 def test_two_ranks_train_tool_episodes_through_sglang_which_registers_with_its_router(recipe, engines, monkeypatch):
     from strop.training.health import Health
@@ -269,6 +270,7 @@ def test_a_running_vllm_serves_a_reference_and_is_caught_when_it_leaves_a_tied_h
             strop.train(recipe | {"sampler": served, "output": tmp_path / "c"})
 
 
+@pytest.mark.slow
 @pytest.mark.cluster
 def test_images_routes_and_recurrent_states_work_across_workers(recipe, family_folder, tmp_path):
     (tmp_path / "seeing.py").write_text(

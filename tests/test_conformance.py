@@ -1,7 +1,7 @@
 """What every learner must do, seen only through the seam and its files, against stock transformers and torch's AdamW.
 
 One device runs with the other tests, and FSDP2 with `-m cluster`. Each other back end runs in its own environment, as
-tests/engines/backends.sh says. A layout of more than two ranks is `slow`.
+tests/engines/backends.sh says. CI leaves out the `slow` layouts, and those of more than two ranks.
 """
 
 import asyncio
@@ -38,6 +38,7 @@ class Layout:
     settings: dict = field(default_factory=dict)
     ranks: int = 2
     lora: bool = False
+    slow: bool = False
 
     def __str__(self):
         keys = [f"{key}={value}" for key, value in (self.options | self.settings).items()]
@@ -46,7 +47,7 @@ class Layout:
     @property
     def marks(self):
         needs = [pytest.mark.backends] if self.use != "native" else [pytest.mark.cluster] * bool(self.ranks)
-        return needs + [pytest.mark.slow] * (self.ranks > 2)
+        return needs + [pytest.mark.slow] * (self.slow or self.ranks > 2)
 
 
 TP, PP, EP = ({f"{kind}_model_parallel_size": 2} for kind in ("tensor", "pipeline", "expert"))
@@ -60,14 +61,14 @@ LAYOUTS = [
     Layout("native", "qwen3_window", settings={"shard_ranks": 1}, lora=True),
     Layout("megatron", "qwen3_window", {"pad_buckets_for_high_nccl_busbw": True} | FUSED),
     Layout("megatron", "llama3", TP),
-    Layout("megatron", "qwen2_yarn", TP | {"sequence_parallel": False}),
+    Layout("megatron", "qwen2_yarn", TP | {"sequence_parallel": False}, slow=True),
     Layout("megatron", "qwen3_moe", TP, RECOMPUTE),
     Layout("megatron", "three_layers", PP | {"num_layers_in_first_pipeline_stage": 1}),
-    Layout("megatron", "qwen3_moe_mixed", PP, RECOMPUTE),
+    Layout("megatron", "qwen3_moe_mixed", PP, RECOMPUTE, slow=True),
     Layout("megatron", "qwen3_moe", EP, RECOMPUTE),
     Layout("megatron", "llama", FSDP | {"suggested_communication_unit_size": 1000}),
-    Layout("megatron", "qwen3_moe_mixed", FSDP, RECOMPUTE),
-    Layout("megatron", "qwen2", ranks=1),
+    Layout("megatron", "qwen3_moe_mixed", FSDP, RECOMPUTE, slow=True),
+    Layout("megatron", "qwen2", ranks=1, slow=True),
     Layout("megatron", "three_layers", TP | PP | {"num_layers_in_last_pipeline_stage": 1}, ranks=4),
     Layout("megatron", "qwen3_moe", PP | EP, ranks=4),
     Layout("megatron", "qwen3_moe", TP | EP | {"expert_tensor_parallel_size": 1}, ranks=4),
@@ -81,9 +82,9 @@ LAYOUTS = [
     Layout("veomni", "qwen2", settings={"shard_ranks": 1}, lora=True),
     Layout("automodel", "qwen3_moe", settings=RECOMPUTE),
     Layout("automodel", "llama", {"enable_fsdp2_prefetch": True}, {"offload": True, "max_context_ranks": 2}),
-    Layout("automodel", "qwen2", lora=True),
+    Layout("automodel", "qwen2", lora=True, slow=True),
     Layout("automodel", "qwen3", {"tp_size": 2}),
-    Layout("automodel", "llama", {"tp_size": 2}, RECOMPUTE),
+    Layout("automodel", "llama", {"tp_size": 2}, RECOMPUTE, slow=True),
     Layout("automodel", "qwen2", {"tp_size": 2}, ranks=4),
     Layout("automodel", "qwen3", settings={"shard_ranks": 2}, ranks=4),
     Layout("torchtitan", "qwen3_moe", {"reshard_after_forward_policy": "always"}, RECOMPUTE),

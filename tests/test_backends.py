@@ -37,9 +37,9 @@ TP, PP, EP = ({f"{kind}_model_parallel_size": 2} for kind in ("tensor", "pipelin
 MOE = {"kind": "qwen3_moe", "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 
 
-def on(use, *values, slow=False):
+def on(use, options, model, slow=False):
     marks = [pytest.mark.backends] + [pytest.mark.slow] * slow
-    return pytest.param(use, *values, marks=marks, id="-".join([use, *values[0]] if values else [use]))
+    return pytest.param(use, options, model, marks=marks, id="-".join([use, *options]))
 
 
 @pytest.fixture

@@ -71,7 +71,7 @@ def check(job: Job) -> None:
 
 def _check_layout(model: Any, ranks: int) -> None:
     tensor, stages = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
-    over_experts = model.expert_model_parallel_size * model.expert_tensor_parallel_size
+    over_experts = ranks_over_experts(model)
     if min(tensor, stages, over_experts) < 1 or ranks % (tensor * stages) or ranks % (over_experts * stages):
         raise ValueError(
             f"a copy of the model takes {stages} stage(s) of {max(tensor, over_experts)} rank(s), "
@@ -88,7 +88,7 @@ def _check_layout(model: Any, ranks: int) -> None:
 
 def _check_sharding(model: Any, options: Mapping[str, Any], ranks: int) -> None:
     tensor, stages = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
-    parts = [tensor * stages, model.expert_model_parallel_size * model.expert_tensor_parallel_size * stages]
+    parts = [tensor * stages, ranks_over_experts(model) * stages]
     buffers = for_buffers(options)
     instances = buffers.num_distributed_optimizer_instances
     if instances < 1 or any(ranks // each % instances for each in parts):
@@ -104,6 +104,11 @@ def _check_sharding(model: Any, options: Mapping[str, Any], ranks: int) -> None:
         raise ValueError(f"use_megatron_fsdp needs cluster.learners to be {2 * max(parts)} or more here")
     elif tensor > 1 and version("megatron-core").startswith("0.16."):  # it looks for Transformer Engine's layers
         raise ValueError("use_megatron_fsdp with tensor parallelism needs megatron-core 0.21, and so Python 3.12")
+
+
+def ranks_over_experts(model: Any) -> int:
+    """How many have one copy of a layer's experts between them."""
+    return int(model.expert_model_parallel_size * model.expert_tensor_parallel_size)
 
 
 def for_model(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:

@@ -33,10 +33,11 @@ class MegatronRank(Rank):
     def bytes_held(cls, job: Job, footprint: Footprint) -> int:
         config = configs.for_model(job.config, torch.float32, job.settings.options)
         buffers, count = configs.for_buffers(job.settings.options), footprint.parameters
-        routed = sum(config.moe_layer_freq) * config.num_moe_experts if config.num_moe_experts else 0
-        experts = routed and routed * 3 * config.hidden_size * config.moe_ffn_hidden_size
-        over_experts = config.expert_model_parallel_size * config.expert_tensor_parallel_size
-        own = (count - experts) / config.tensor_model_parallel_size + experts / over_experts
+        experts = 0
+        if config.num_moe_experts:
+            each = 3 * config.hidden_size * config.moe_ffn_hidden_size
+            experts = sum(config.moe_layer_freq) * config.num_moe_experts * each
+        own = (count - experts) / config.tensor_model_parallel_size + experts / configs.ranks_over_experts(config)
         shard = count * buffers.num_distributed_optimizer_instances / job.ranks
         # Bytes a parameter, in the order in which the strategies shard them: Adam's state, gradients, weights.
         sizes = [footprint.optimizer / count - 4, 4, footprint.weights / count]

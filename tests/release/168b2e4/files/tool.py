@@ -1,0 +1,3 @@
+async def peek() -> str:
+    """Look."""
+    return "B"

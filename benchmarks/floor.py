@@ -6,8 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from workloads import Workload
 
+from strop.models.cards import Card
 from strop.models.files import load_config
-from strop.models.hardware import Footprint, choose_device, choose_dtype, synchronize
+from strop.models.footprint import Footprint
+from strop.models.hardware import choose_device, synchronize
 from strop.models.settings import ModelSettings
 
 
@@ -21,7 +23,7 @@ class Ceilings:
 
     def __post_init__(self) -> None:
         self.device = choose_device(self.device_name)
-        dtype, size = choose_dtype("auto", self.device), 1536 if self.device.type == "cpu" else 8192
+        dtype, size = Card.of(self.device).dtype_for("auto"), 1536 if self.device.type == "cpu" else 8192
         self._matrix = torch.randn(size, size, dtype=dtype, device=self.device)
         self._memory = torch.ones(size * 2**16, dtype=dtype, device=self.device)
 
@@ -39,7 +41,8 @@ class Ceilings:
 
 def floor_s(workload: Workload, flops_per_s: float, bytes_per_s: float) -> float:
     """Every distinct token is computed once to sample, and then forward and backward to train."""
-    size = Footprint.of(load_config(workload.model), ModelSettings(path=workload.model), choose_device(workload.device))
+    dtype = Card.of(choose_device(workload.device)).dtype_for("auto")
+    size = Footprint.of(load_config(workload.model), ModelSettings(path=workload.model), dtype)
     prompt, common, rows = workload.prompt_tokens, workload.common_tokens, workload.tasks * workload.samples_per_task
     prompt_tokens = common + workload.tasks * (prompt - common)
     prompt_pairs = (common**2 + workload.tasks * (prompt**2 - common**2)) // 2

@@ -48,7 +48,7 @@ class SimulatedReplica:
             self._cached.add(key)
         return known
 
-    async def generate(self, ids, params):
+    async def generate(self, ids, params, stay):
         started = time.thread_time()
         self._tally.prefilled += len(ids) - self._cache(ids)
         sampled = tuple(self._encode(f"{text(params.seed, 30)} <look>{params.seed % 10**6}</look>"))
@@ -59,6 +59,9 @@ class SimulatedReplica:
 
     async def release(self, until_update=False):
         return Usage()
+
+    async def end_stay(self, stay):
+        pass
 
     async def check(self):
         pass
@@ -78,6 +81,9 @@ class SimulatedLearner:
 
     async def save(self, folder):
         pass
+
+    async def peak_memory(self):
+        return {"host": 0}
 
     def weights(self):
         return None

@@ -17,7 +17,7 @@ from strop.learning.backends import find_backend
 from strop.learning.learner import Batch, LearnerSettings
 from strop.learning.rank import Job
 from strop.models import files
-from strop.models.hardware import Footprint
+from strop.models.footprint import Footprint
 from strop.models.settings import ModelSettings
 from strop.training.check import check
 
@@ -141,7 +141,7 @@ def test_megatron_says_that_it_needs_a_gpu(recipe, isolated):
 def test_megatrons_memory_on_eight_ranks_in_bf16(options, per_parameter, model_folder):
     model = ModelSettings(path=model_folder("qwen3_moe"), dtype="bfloat16")
     job = Job(LearnerSettings(use="megatron", options=options), model, files.load_config(model.path), 8)
-    footprint = Footprint.of(job.config, model, torch.device("cpu"))
+    footprint = Footprint.of(job.config, model, torch.bfloat16)
     experts = 2 * 4 * 3 * 32 * 16
     per_parameter = per_parameter or 6 * (1 - experts / 2 / footprint.parameters) + 12 / 8
     held = find_backend("megatron").bytes_held(job, footprint)

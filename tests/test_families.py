@@ -15,7 +15,7 @@ import strop
 from strop.errors import InputError
 from strop.learning.learner import Batch
 from strop.models import files
-from strop.models.hardware import choose_device, has_fast_kernels
+from strop.models.hardware import choose_device
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
 from strop.runs.export import export
@@ -78,7 +78,7 @@ def test_so_they_do_with_lora_in_small_recomputed_passes(name, family_folder, tm
 @pytest.mark.parametrize("name", ["Qwen3.5", "LFM2", "Qwen3-VL", "Qwen3-MoE"])
 def test_and_when_the_cache_is_too_small_for_all_episodes(name, family_folder, monkeypatch):
     monkeypatch.setattr("strop.sampling.engine.SPARE_STATES", 1)
-    monkeypatch.setattr("strop.sampling.admission._MARGIN", 0)
+    monkeypatch.setattr("strop.sampling.forecast.Forecast.peak", 0)
     model, usage = families.load(folder := family_folder(name)), []
 
     async def note(sampler):
@@ -144,7 +144,6 @@ def test_any_accelerator_of_torchs_is_chosen_and_a_missing_one_is_named(monkeypa
     monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("mps"))
     monkeypatch.setattr(torch.accelerator, "device_count", lambda: 1)
     assert choose_device("auto") == choose_device("mps") == torch.device("mps", 0)
-    assert not has_fast_kernels(choose_device("auto"))
     for name in ("npu", "cuda", "mps:1"):
         with pytest.raises(InputError, match=f"{name} is not there"):
             choose_device(name)

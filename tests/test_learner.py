@@ -10,11 +10,11 @@ from support import tiny, trees
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
-from strop.learning import scoring
 from strop.learning.learner import Batch, LearnerSettings
 from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam, Optimizer
 from strop.learning.packing import pack_cheaply
+from strop.models.memory import MemoryBudget
 
 cached_model = functools.cache(tiny.load)
 
@@ -110,7 +110,7 @@ def test_sequences_longer_than_an_attention_block_match_too(model_folder):
 
 
 def test_logits_exist_only_for_one_chunk_of_trained_tokens(model_folder, monkeypatch):
-    monkeypatch.setitem(scoring._CHUNK_LOGITS, "cpu", 10 * tiny.VOCABULARY)
+    monkeypatch.setattr(MemoryBudget, "head_rows", 10)
     rows_of_logits = []
 
     class Watch(TorchDispatchMode):

@@ -22,7 +22,10 @@ class Simulated:
         self.name, self.shares_device, self.version, self.asked = name, name == "beside", None, []
         self.state, self.lives, self.is_stuck = "well", 9999, False
 
-    async def generate(self, ids, params):
+    async def end_stay(self, stay):
+        pass
+
+    async def generate(self, ids, params, stay):
         self.asked.append((list(ids), self.version))
         self.lives -= 1
         await asyncio.sleep(99 if self.state == "stalled" else 0)
@@ -198,7 +201,7 @@ def test_servers_come_from_a_file_as_people_write_it(tmp_path):
 @pytest.mark.parametrize(
     ("more", "error"),
     [
-        ({"learner": {"offload": True}}, "no effect without `cluster`"),
+        ({"learner": {"bucket_mb": 1}}, "no effect without `cluster`"),
         ({"cluster": {"learners": 6}, "learner": {"max_context_ranks": 4}}, "power of two that divides"),
         ({"cluster": {"colocate": False}}, "nothing would sample"),
         ({"cluster": {"tools": 2}}, "cluster.tools has no effect"),

@@ -1,5 +1,6 @@
 import asyncio
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -19,7 +20,7 @@ from strop.sampling.cache import PrefixCache
 from strop.sampling.choice import draw, truncated
 from strop.sampling.embedded import EmbeddedSampler
 from strop.sampling.sampler import Params, SamplerSettings
-from strop.sampling.scheduler import Request, schedule
+from strop.sampling.scheduler import Request, preempt, schedule
 
 PROMPTS = [[5, 6, 7] * 9 + [10 + task] * task for task in range(3) for _ in range(3)]
 
@@ -43,31 +44,48 @@ def count_rows(model, monkeypatch):
     st.lists(st.tuples(st.lists(st.integers(0, 1), min_size=1, max_size=20), st.integers(1, 10), st.integers(0, 12))),
     st.integers(30, 120),
     st.integers(1, 40),
+    st.sampled_from([1, 2, 4]),
+    st.booleans(),
     st.randoms(),
 )
-def test_every_row_reads_the_state_of_its_own_history_whatever_is_evicted(wishes, capacity, budget, rng):
+def test_every_row_reads_the_state_of_its_own_history_whatever_is_evicted(wishes, pages, budget, size, bursts, rng):
     """The slots are simulated: each holds the history that was computed into it."""
-    cache, memory, running = PrefixCache(capacity), {}, {}
-    for tick in itertools.count():
+    with mock.patch("strop.sampling.cache._LEAST_PAGES", 1):
+        cache, memory, running = PrefixCache(pages * size, size), {}, {}
+
+    def compute(token, path):
+        assert 0 <= path[-1] < pages * size
+        memory[path[-1]] = (*(memory[path[-2]] if len(path) > 1 else ()), token)
+
+    def sample(request, path):
+        assert [memory[slot] for slot in path] == [tuple(request.ids[: n + 1]) for n in range(len(request.ids))]
+        request.ids.append(rng.randrange(2))
+
+    for tick in range(2000):
         running |= {Request(list(ids), len(ids) - 1): len(ids) + new for ids, new, at in wishes if at == tick}
-        if not running:
-            if tick > 12:
-                break
-            continue
-        batch = schedule(list(running), cache, budget)
-        assert 0 < len(batch.ids) <= budget and all(0 <= slot < capacity for slot in batch.slots)
+        decoding = [each for each in running if bursts and each.path and each.missing == 1]
+        batch = schedule([each for each in running if each not in decoding], cache, budget, (), len(decoding))
+        assert len(batch.ids) <= budget
         paths = [each.path[: len(each.path) - back] for each in batch.branches for back in reversed(range(each.rows))]
-        for token, slot, path in zip(batch.ids, batch.slots, paths, strict=True):
-            memory[slot] = (*(memory[path[-2]] if len(path) > 1 else ()), token)
+        for token, path in zip(batch.ids, paths, strict=True):
+            compute(token, path)
         for request, [row] in batch.outputs.items():
-            assert [memory[slot] for slot in paths[row]] == [
-                tuple(request.ids[: n + 1]) for n in range(len(request.ids))
-            ]
-            request.ids.append(rng.randrange(2))
-            if len(request.ids) == running[request]:
-                request.release(cache)
-                del running[request]
-    assert cache.room == capacity
+            sample(request, paths[row])
+        preempt(decoding, 3, list(running), cache, ())
+        decoding = [each for each in decoding if each.path]
+        for request, slots, own in zip(decoding, *cache.reserve([each.path for each in decoding], 3), strict=True):
+            for step in range(3):  # a GPU goes on past the end
+                compute(request.ids[-1], path := [*request.path.slots, *slots[: step + 1]])
+                if len(request.ids) < running[request]:
+                    sample(request, path)
+            cache.append(request.path, request.ids[len(request.path) : -1], own)
+            request.wanted = len(request.ids) - 1
+        for request in [each for each, end in running.items() if len(each.ids) == end]:
+            request.release(cache)
+            del running[request]
+        if tick > 12 and not running:
+            break
+    assert not running and cache.room == pages * size
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
@@ -127,10 +145,9 @@ def test_a_sample_depends_on_its_seed_and_not_on_the_batch_or_the_cache(model_fo
 
 def test_a_prompt_is_computed_once_for_a_group_and_kept_across_turns(model_folder, monkeypatch):
     model = tiny.load(model_folder())
-    passes = count_rows(model, monkeypatch)
+    sampler, passes = sampler_for(model), count_rows(model, monkeypatch)
 
     async def main():
-        sampler = sampler_for(model)
         turns = await sample_all(sampler)
         assert passes[0] == 27 + 1 + 2
         await sampler.generate([*PROMPTS[0], *turns[0].ids, 8, 9], Params(1))
@@ -185,7 +202,9 @@ def test_a_stop_string_may_span_tokens_and_end_inside_one(model_folder):
 def test_draws_follow_the_distribution(params, expected):
     ids, count = [3, 200, 256, 599], 6000
     weights = torch.zeros(600).index_put((torch.tensor(ids),), torch.tensor([0.5, 0.3, 0.15, 0.05]))
-    weights = truncated(weights, params.get("top_k", 0), params.get("top_p", 1))
+    top_k, top_p = torch.tensor([params.get("top_k", 0), 1]), torch.tensor([params.get("top_p", 1.0), 1])
+    weights, other_row = truncated(weights.repeat(2, 1), top_k, top_p)
+    assert other_row.nonzero().tolist() == [[3]]
     draws = draw(weights.repeat(count, 1), torch.arange(count) // 60, torch.arange(count) % 60)
     assert (draws.bincount(minlength=600)[ids] / count).tolist() == pytest.approx(expected, abs=0.02)
 

@@ -16,7 +16,7 @@ def contents(run):
     return (
         [list(strop.load_episodes(run, split=split)) for split in ("train", "eval")],
         [
-            {name: value for name, value in line.items() if not name.startswith(("time/", "utilization/"))}
+            {name: value for name, value in line.items() if not name.startswith(("time/", "utilization/", "memory/"))}
             for line in metrics(run)
         ],
         {path.relative_to(last): path.read_bytes() for path in last.rglob("*.safetensors")},

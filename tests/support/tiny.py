@@ -10,6 +10,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from strop.models.fast_paths import ON_GPU
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
 
@@ -87,7 +88,7 @@ def save_word_model(
 
 def load(folder, device="cpu", dtype="float32", lora=None):
     model = Model(ModelSettings(path=folder, dtype=dtype, lora=lora), torch.device(device), VOCABULARY, learns=True)
-    model.fast = False  # the fast paths have tests of their own, against this one
+    model.fast.on -= set(ON_GPU)  # they have tests of their own, against this one
     return with_a_real_adapter(model)
 
 

@@ -9,6 +9,7 @@ from torch import nn
 from strop.backends.options import OURS, UNTRIED, because, check_options, options_for
 from strop.backends.wrapped import WrappedRank
 from strop.errors import InputError
+from strop.learning.learner import LearnerSettings
 from strop.learning.rank import Job
 
 _WITHHELD = {
@@ -38,12 +39,15 @@ class AutomodelRank(WrappedRank):
         if size < 1 or ranks % size or heads % size:
             raise InputError(f"learner.options.tp_size must divide a copy's {ranks} ranks and the {heads} key heads")
 
+    @classmethod
+    def takes_fast_paths(cls, settings: LearnerSettings) -> bool:
+        return bool(settings.options.get("tp_size", 1) == 1)
+
     def _wrap(self, network: nn.Module) -> nn.Module:
         options, offload = self._settings.options, self._offload if self._settings.offload else None
         config = FSDP2Config(mp_policy=self._precision, offload_policy=offload, **options_for(FSDP2Config, options))
         sizes = ParallelismSizes(dp_replicate_size=self._copies, **options_for(ParallelismSizes, options))
         self._seat //= sizes.tp_size  # the mesh's innermost dimension
-        self._model.fast &= sizes.tp_size == 1
         self._context = DistributedSetup.build(config, sizes, world_size=self._world.size).mesh_context
         root: nn.Module = parallelize_model(network, self._context)
         return root

@@ -12,7 +12,7 @@ from veomni.distributed.torch_parallelize import build_parallelize_model
 from strop.backends.options import OURS, UNTRIED, because, check_options
 from strop.backends.wrapped import WrappedRank
 from strop.learning.rank import Job
-from strop.models.hardware import Footprint
+from strop.models.footprint import Footprint
 
 if "VEOMNI_VERBOSITY" not in os.environ:  # it would print every layer of the model, twice
     logging.getLogger("veomni").setLevel(logging.WARNING)

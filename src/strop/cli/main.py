@@ -79,14 +79,30 @@ def _train(recipe: "Recipe") -> None:
 
 
 @app.command()
-def check(recipe: RecipeName, overrides: Overrides = None) -> None:
+def check(
+    recipe: RecipeName,
+    overrides: Overrides = None,
+    gpu: Annotated[
+        str | None, typer.Option(help="Plan for this card: h100, rtx4090, t4, or a size such as 24gb.")
+    ] = None,
+) -> None:
     """Validate a recipe and print its plan, without loading weights."""
     from strop.training.recipe import Recipe
 
     loaded = Recipe.load(recipe, *overrides or ())
     from strop.training.check import check
 
-    check(loaded)
+    check(loaded, gpu)
+
+
+@app.command()
+def doctor(as_json: AsJson = False) -> None:
+    """Try the fast paths, the sandbox and the optional parts on this machine, and print the cure for what fails."""
+    from strop.doctor.report import as_text, examine
+
+    with contextlib.redirect_stdout(sys.stderr):
+        report = examine()
+    print(json.dumps(report) if as_json else as_text(report))
 
 
 @app.command("eval")

@@ -1,20 +1,21 @@
-"""A worker's device. It makes what lives on it, and keeps count of the memory that each must leave to the others."""
+"""A worker's device. It makes what lives on it."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
 
 from strop.chat.codec import Codec
 from strop.cluster.replicas import Embedded
 from strop.cluster.worker import Part
-from strop.learning.backends import find_backend
 from strop.learning.learner import LearnerSettings
-from strop.learning.rank import Job, World
+from strop.learning.rank import World
 from strop.models import files, hardware
+from strop.models.cards import Card
+from strop.models.footprint import Footprint
+from strop.models.memory import MemoryBudget
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
 from strop.models.transfer import Meeting
@@ -33,35 +34,31 @@ class Device:
             seed,
             thread,
         )
-        self._promised = 0
-        """To learners. An optimizer takes its memory only at the first step, so that still looks free."""
+        self._card = Card.of(self._device)
 
-    def measure(self, dtype: str) -> tuple[torch.dtype, float]:
-        chosen = hardware.choose_dtype(dtype, self._device)
-        return chosen, hardware.peak_flops(self._device, chosen)
+    def measure(self, dtype: str) -> tuple[Card, float]:
+        return self._card, hardware.peak_flops(self._device, self._card.dtype_for(dtype))
 
     def world(self, meeting: Meeting, number: int, settings: LearnerSettings) -> World:
         return World(meeting, number, self._device, settings)
 
-    def to_shard(self, job: Job, kind: type[Model], trained: Path | None, frozen: int, has_critic: bool) -> Model:
-        """`frozen` is what models that are not trained will take of this device."""
-        whole = self._footprint(job.model)
-        self._promised += (share := find_backend(job.settings.use).bytes_held(job, whole))
-        footprint = replace(whole, weights=0, optimizer=share, other_models=frozen + share * has_critic)
-        return self._load(kind, job.model, footprint, trained=trained, learns=True, to_shard=True)
+    def to_shard(self, kind: type[Model], settings: ModelSettings, trained: Path | None, memory: MemoryBudget) -> Model:
+        return self._load(kind, settings, memory, trained=trained, learns=True, to_shard=True)
 
-    def frozen(self, settings: ModelSettings) -> Model:
-        return self._load(Model, settings, replace(self._footprint(settings), optimizer=0, other_models=self._promised))
+    def frozen(self, settings: ModelSettings, context_tokens: int, memory: MemoryBudget | None = None) -> Model:
+        """Without a budget, it has the device to itself."""
+        if not memory:
+            footprint = Footprint.of(files.load_config(settings.path), settings, self._card.dtype_for(settings.dtype))
+            memory = replace(MemoryBudget.of(footprint, self._card, learns=False), context_tokens=context_tokens)
+        return self._load(Model, settings, memory)
 
     def replica(self, model: Model, codec: Codec, settings: SamplerSettings, is_shared: bool) -> Embedded:
-        return Embedded(model, EmbeddedSampler(model, codec.decode, settings), is_shared)
+        return Embedded(model, EmbeddedSampler(model, codec.decode, settings), is_shared, settings.timeout_s)
 
     def scorer(self, model: ModelSettings, settings: SamplerSettings, context_tokens: int, is_shared: bool) -> Embedded:
-        return Embedded(frozen := self.frozen(model), scoring_sampler(frozen, settings, context_tokens), is_shared)
+        frozen = self.frozen(model, context_tokens)
+        return Embedded(frozen, scoring_sampler(frozen, settings), is_shared, settings.timeout_s)
 
-    def _footprint(self, settings: ModelSettings) -> hardware.Footprint:
-        return hardware.Footprint.of(files.load_config(settings.path), settings, self._device)
-
-    def _load(self, kind: type[Model], settings: ModelSettings, footprint: hardware.Footprint, **more: Any) -> Model:
-        options = {"seed": self._seed, "footprint": footprint, "thread": self._thread, **more}
+    def _load(self, kind: type[Model], settings: ModelSettings, memory: MemoryBudget, **more: Any) -> Model:
+        options = {"seed": self._seed, "memory": replace(memory, card=self._card), "thread": self._thread, **more}
         return kind(settings, self._device, self._vocabulary, **options)

@@ -14,7 +14,9 @@ from strop.learning.ranks import Ranks
 from strop.models.model import Model
 from strop.models.transfer import Channel, Manifest, Meeting
 from strop.sampling.embedded import EmbeddedSampler
+from strop.sampling.replica import Stay
 from strop.sampling.sampler import Generation, Params, Scores, Usage
+from strop.sampling.stays import Stays
 from strop.workers.tasks import together
 
 SAMPLED_MODEL = Part("sampled model")
@@ -25,14 +27,16 @@ _MEETING_S = 120.0
 class Embedded:
     """The embedded sampler as a replica, in its worker."""
 
-    def __init__(self, model: Model, sampler: EmbeddedSampler, shares_device: bool) -> None:
+    def __init__(self, model: Model, sampler: EmbeddedSampler, shares_device: bool, idle_s: float) -> None:
         self._model, self._sampler, self._shares_device = model, sampler, shares_device
-        self._channel = Channel(model.device)
+        self._channel, self._stays = Channel(model.device), Stays(sampler, idle_s)
         self.score, self.pause = sampler.score, sampler.pause
 
-    async def generate(self, ids: Sequence[int], params: Params) -> Generation:
-        with self._sampler.session(params.max_tokens) as generate:
-            return await generate(ids, params)
+    async def generate(self, ids: Sequence[int], params: Params, stay: Stay | None = None) -> Generation:
+        return await (self._stays.generate(ids, params, stay) if stay else self._sampler.generate(ids, params))
+
+    async def end_stay(self, stay: Stay) -> None:
+        self._stays.end(stay)
 
     async def release(self, until_update: bool) -> Usage:
         return await self._sampler.release(until_update) if self._shares_device else self._sampler.usage()
@@ -74,8 +78,11 @@ class Hosted:
     async def call(self, method: str, *arguments: Any) -> Any:
         return await self.worker.call(self.part, method, *arguments)
 
-    async def generate(self, ids: Sequence[int], params: Params) -> Generation:
-        return await self.call("generate", ids, params)  # type: ignore[no-any-return]
+    async def generate(self, ids: Sequence[int], params: Params, stay: Stay | None = None) -> Generation:
+        return await self.call("generate", ids, params, stay)  # type: ignore[no-any-return]
+
+    async def end_stay(self, stay: Stay) -> None:
+        await self.call("end_stay", stay)
 
     async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
         return await self.call("score", ids, start, top_k)  # type: ignore[no-any-return]

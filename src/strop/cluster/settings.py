@@ -27,6 +27,10 @@ class ClusterSettings(Settings):
     max_restarts: NonNegativeInt = 3
     timeout_s: PositiveFloat = 600.0
 
+    @property
+    def colocates(self) -> bool:
+        return not self.samplers if self.colocate is None else self.colocate
+
     @model_validator(mode="after")
     def _enough(self) -> Self:
         if (self.min_samplers or 0) > self.samplers:

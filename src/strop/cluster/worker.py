@@ -16,6 +16,7 @@ from typing import Any
 import ray
 
 from strop.errors import InputError, Outage, RunError
+from strop.models.hardware import THREAD_NAME
 
 _SILENT_S = 120.0
 
@@ -40,7 +41,7 @@ class _Raised:
 
 class Worker:
     def __init__(self) -> None:
-        self._parts: dict[str, Any] = {THREAD.name: ThreadPoolExecutor(1, "strop-model")}
+        self._parts: dict[str, Any] = {THREAD.name: ThreadPoolExecutor(1, THREAD_NAME)}
 
     async def settle(self, scratch: Path, folder: str, imports: list[str], environment: dict[str, str]) -> str | None:
         """Returns what is wrong with this machine, if anything."""

@@ -18,11 +18,8 @@ from strop.errors import InputError
 from strop.learning.learner import Batch, Loss, Output
 from strop.learning.optimizer import Adam, Optimizer
 from strop.learning.packing import MicroBatch
-from strop.learning.passes import Passes, recomputes
 from strop.learning.rank import IDLE, Job, Rank
-from strop.models.attention.blocks import Blocks
 from strop.models.attention.context import Sliced
-from strop.models.experts import FREE
 from strop.models.gathering import ABSENT
 
 
@@ -110,18 +107,16 @@ class FsdpRank(Rank):
     def _forward(self, micro: MicroBatch) -> tuple[Tensor, MicroBatch]:
         model = self._model
         if self._degree == 1 or micro is IDLE:
-            return self._inside_root(lambda: Passes._forward(self, micro)[0]), micro
-        layout = Sliced(Blocks(micro.branches, model.device), self._world.teams[self._degree])
-        ids = np.pad(micro.ids, (0, layout.padding))[layout.rows]
-        recompute = torch.is_grad_enabled() and recomputes(self._settings, len(ids), model.footprint)
-        experts = micro.experts
-        if experts is not None:
-            experts = np.pad(experts, [(0, layout.padding), (0, 0), (0, 0)], constant_values=FREE)[layout.rows]
+            return self._inside_root(lambda: self.hidden(micro)), micro
+        layout = Sliced(whole := self._layout(micro, self._degree), self._world.teams[self._degree])
+        length = len(whole.positions) + layout.padding
+        ids = np.pad(micro.ids, (0, length - len(micro.ids)))[layout.rows]
+        recompute, routing = self._recomputes(len(ids)), self._routing(micro.experts, length, layout.rows)
         here = (layout.rows.start <= micro.rows) & (micro.rows < layout.rows.stop)
         own = replace(
             micro, rows=micro.rows[here] - layout.rows.start, targets=micro.targets[here], places=micro.places[here]
         )
-        return self._inside_root(lambda: model.hidden(ids, layout, recompute, self._routing(experts))), own
+        return self._inside_root(lambda: model.hidden(ids, layout, recompute, routing)), own
 
     def step(self, learning_rate: float) -> float:
         for name in self._trained:

@@ -30,6 +30,7 @@ class LearnerSettings(Settings):
     """How many ranks share one copy of the weights. By default all."""
     max_context_ranks: PositiveInt = 1
     offload: bool = False
+    """Keeps the optimizer's state in main memory, and on a cluster the weights and gradients too."""
     bucket_mb: PositiveFloat = 256.0
 
 
@@ -70,6 +71,14 @@ class Learner(Protocol):
 
     async def step(self, learning_rate: float) -> float:
         """Applies the gradient and returns its norm before clipping. If that is not finite, nothing is applied."""
+        ...
+
+    async def release(self) -> None:
+        """Returns the memory that its passes have freed to the device, where a server may need it."""
+        ...
+
+    async def peak_memory(self) -> dict[str, int]:
+        """Of its fullest rank. See `hardware.take_peak_memory`."""
         ...
 
     def weights(self) -> Any:

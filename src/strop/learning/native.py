@@ -1,19 +1,37 @@
 """The learner for one device."""
 
+import logging
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import torch
+
 from strop.learning.learner import Batch, LearnerSettings, Loss, Output, selected
 from strop.learning.optimizer import Adam, Optimizer
 from strop.learning.passes import Passes
+from strop.learning.trial import training_trial
+from strop.models.hardware import return_freed_memory, take_peak_memory
 from strop.models.model import Model
+from strop.models.trials import prove
+
+log = logging.getLogger(__name__)
+
+_MAX_SHRINK = 16
 
 
 class NativeLearner(Passes):
     def __init__(self, model: Model, settings: LearnerSettings, adam: Adam, temperature: float) -> None:
         super().__init__(model, settings, temperature)
-        self._optimizer = Optimizer(model.named_parameters(), model.masters, adam)
+        prove(model, training_trial(settings))
+        self._optimizer = Optimizer(model.named_parameters(), model.masters, adam, offloads=settings.offload)
+        if model.memory.may_lend_optimizer:
+            model.lend_memory = self._lend_memory
+
+    def _lend_memory(self) -> int:
+        self._optimizer.park()
+        return_freed_memory(self._model.device)
+        return self._model.memory.optimizer
 
     async def forward(self, batch: Batch, outputs: Sequence[str] = ("logprob",)) -> Output:
         return await self._model.run(self._run, batch, partial(selected, outputs), False)
@@ -23,6 +41,12 @@ class NativeLearner(Passes):
 
     async def step(self, learning_rate: float) -> float:
         return await self._model.run(self._optimizer.step, learning_rate)
+
+    async def release(self) -> None:
+        await self._model.run(return_freed_memory, self._model.device)
+
+    async def peak_memory(self) -> dict[str, int]:
+        return take_peak_memory(self._model.device)
 
     def weights(self) -> Model:
         return self._model
@@ -36,4 +60,24 @@ class NativeLearner(Passes):
         await self._model.run(self._optimizer.load, folder)
 
     def _run(self, batch: Batch, loss: Loss, backward: bool) -> Output:
-        return self._compute(batch, self._pack(batch.episodes), loss, backward)
+        """After a failure, the whole batch is done again: without a fast path, or in smaller passes."""
+
+        def work() -> Output:
+            return self._compute(batch, self._pack(batch.episodes), loss, backward)
+
+        def start_over() -> None:
+            if backward:
+                self._optimizer.zero_grad()
+            return_freed_memory(self._model.device)
+
+        if backward and self._optimizer.has_gradients:  # an earlier batch's would be lost
+            return work()
+        while True:
+            try:
+                return self._model.fast.attempt(work, start_over)
+            except torch.OutOfMemoryError:
+                if self._shrink == _MAX_SHRINK:
+                    raise
+            self._shrink *= 2
+            start_over()  # only here is the failed pass's memory free
+            log.warning("The learner ran out of memory, and goes on in passes of %s tokens.", f"{self._budgets[-1]:,}")

@@ -1,6 +1,5 @@
 """The passes of a learner. Each distinct token is computed once."""
 
-import contextlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,49 +11,56 @@ from strop.learning.learner import Batch, LearnerSettings, Loss, Output
 from strop.learning.packing import MicroBatch, pack_cheaply
 from strop.learning.scoring import Scoring
 from strop.models.attention.flex import Flex, padded_length
-from strop.models.attention.layout import depths
-from strop.models.experts import Forced, Routing
-from strop.models.hardware import Footprint
-from strop.models.layers import fast_kernels
+from strop.models.attention.layout import Layout, depths
+from strop.models.experts import FREE, Forced, Routing
+from strop.models.memory import MemoryBudget
 from strop.models.model import Model
 from strop.models.values import ValueModel
 
 
-def micro_batch_sizes(settings: LearnerSettings, footprint: Footprint) -> list[int]:
+def micro_batch_sizes(settings: LearnerSettings, memory: MemoryBudget) -> list[int]:
     """The budgets to choose from. A GPU has one, the largest whose activations fit, within bounds that keep it busy."""
     if settings.micro_batch_tokens:
         return [settings.micro_batch_tokens]
-    least, most = (1024, 4096) if footprint.on_cpu else (4096, 16384)
-    fitting = max(footprint.working // footprint.activations_per_token, least)
-    sizes = [size for size in (least, 2 * least, most) if size <= fitting]
-    return sizes if footprint.on_cpu else sizes[-1:]
+    least, most = (1024, 4096) if memory.card.is_cpu else (4096, 16384)
+    sizes = [least, *(size for size in (2 * least, most) if memory.holds_activations(size))]
+    return sizes if memory.card.is_cpu else sizes[-1:]
 
 
-def recomputes(settings: LearnerSettings, tokens: int, footprint: Footprint) -> bool:
+def recomputes(settings: LearnerSettings, tokens: int, memory: MemoryBudget) -> bool:
+    """Whether a pass uses activation checkpointing."""
     if settings.activation_checkpointing != "auto":
         return settings.activation_checkpointing
-    return tokens * footprint.activations_per_token > footprint.working
+    return not memory.holds_activations(tokens)
 
 
 class Passes:
+    """What every learner does with its part of a batch: pack it, and run forward and backward."""
+
     def __init__(self, model: Model, settings: LearnerSettings, temperature: float) -> None:
         self._model, self._settings, self._temperature = model, settings, temperature
-        self._budgets = micro_batch_sizes(settings, model.footprint)
+        self._shrink = 1
+        """How many times smaller its passes are than planned, after running out of memory."""
+
+    @property
+    def _budgets(self) -> list[int]:
+        return [max(size // self._shrink, 1) for size in micro_batch_sizes(self._settings, self._model.memory)]
 
     def _pack(self, episodes: Sequence[Episode], ranks: int = 1) -> list[MicroBatch]:
         """With a budget of 1, each pass is one sequence."""
         budgets = [budget * ranks for budget in self._budgets] if self._model.is_tree else [1]
         return pack_cheaply(episodes, budgets, replays=bool(self._model.experts))
 
-    def _routing(self, experts: Forced | None) -> Routing | None:
-        shape = self._model.experts
-        return (
-            Routing(shape, torch.from_numpy(experts).to(self._model.device)) if shape and experts is not None else None
-        )
+    def _routing(self, experts: Forced | None, length: int, rows: slice = slice(None)) -> Routing | None:
+        """For these `rows` of a pass that is padded to `length`."""
+        if not (shape := self._model.experts) or experts is None:
+            return None
+        padded = np.pad(experts, [(0, length - len(experts)), (0, 0), (0, 0)], constant_values=FREE)
+        return Routing(shape, torch.from_numpy(padded[rows]).to(self._model.device))
 
     def _compute(self, batch: Batch, micro_batches: Sequence[MicroBatch], loss: Loss, backward: bool) -> Output:
-        model, scoring = self._model, Scoring(self._model, self._temperature, batch, loss)
-        with torch.set_grad_enabled(backward), fast_kernels() if model.fast else contextlib.nullcontext():
+        model, scoring = self._model, Scoring(self._model, self._temperature, batch, loss, self._shrink)
+        with torch.set_grad_enabled(backward):
             self._pass_all(micro_batches, scoring)
         computed = flops = 0
         for micro in (each for each in micro_batches if len(each.rows)):
@@ -74,11 +80,22 @@ class Passes:
 
     def _forward(self, micro: MicroBatch) -> tuple[Tensor, MicroBatch]:
         """The last layer's states, and the sampled tokens that they predict."""
+        return self.hidden(micro), micro
+
+    def hidden(self, micro: MicroBatch) -> Tensor:
+        layout = self._layout(micro)
+        ids = np.pad(micro.ids, (0, len(layout.positions) - len(micro.ids)))
+        return self._model.hidden(ids, layout, self._recomputes(len(ids)), self._routing(micro.experts, len(ids)))
+
+    def _layout(self, micro: MicroBatch, ranks: int = 1) -> Layout:
+        """FlexAttention's has more rows than the pass has tokens."""
         model = self._model
-        length = padded_length(len(micro.ids), self._budgets[-1]) if model.fast else len(micro.ids)
-        layout = (
-            Flex(micro.branches, length, model.windows, model.device) if model.fast else model.layout(micro.branches)
-        )
-        recompute = torch.is_grad_enabled() and recomputes(self._settings, length, model.footprint)
-        ids = np.pad(micro.ids, (0, length - len(micro.ids)))
-        return model.hidden(ids, layout, recompute, self._routing(micro.experts)), micro
+        if "flex_attention" not in model.fast:
+            return model.layout(micro.branches)
+        length = padded_length(len(micro.ids), ranks * self._budgets[-1])
+        return Flex(micro.branches, length, model.windows, model.device)
+
+    def _recomputes(self, tokens: int) -> bool:
+        """Once memory has run out, the estimate is not to be trusted."""
+        has_run_out = self._shrink > 1 and self._settings.activation_checkpointing == "auto"
+        return torch.is_grad_enabled() and (has_run_out or recomputes(self._settings, tokens, self._model.memory))

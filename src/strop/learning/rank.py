@@ -6,9 +6,10 @@ transformers' tensors. So all of them write the same checkpoints, and feed the s
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +23,15 @@ from strop.learning.learner import Batch, LearnerSettings, Loss, Output
 from strop.learning.optimizer import MOMENTS, Adam
 from strop.learning.packing import MicroBatch
 from strop.learning.passes import Passes
-from strop.models import transfer
+from strop.learning.trial import training_trial
+from strop.models import hardware, transfer
 from strop.models.attention.layout import Branch
+from strop.models.fast_paths import ON_GPU
+from strop.models.footprint import Footprint
 from strop.models.gathering import Gathering
-from strop.models.hardware import Footprint
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
+from strop.models.trials import prove
 
 _NONE = np.arange(0)
 IDLE = MicroBatch(np.arange(1), [Branch(np.arange(1), 1, [0])], _NONE, _NONE, _NONE)
@@ -68,9 +72,15 @@ class Rank(Passes, ABC):
     def __init__(self, model: Model, settings: LearnerSettings, adam: Adam, temperature: float, world: World) -> None:
         if settings.max_context_ranks > 1 and (model.vision or model.recurrent or not model.is_tree):
             raise InputError(f"learner.max_context_ranks: a {model.network.config.model_type} model cannot be split so")
-        # A team must cut a batch into the same passes, whatever each rank has free.
-        dist.all_reduce(memory := torch.tensor(model.footprint.memory), dist.ReduceOp.MIN)
-        model.footprint = replace(model.footprint, memory=int(memory))
+        if not self.takes_fast_paths(settings):
+            model.fast.on = frozenset()
+        prove(model, training_trial(settings))
+        # A team must cut a batch into the same passes, whatever each rank has free and whichever paths work there.
+        least = torch.tensor([model.memory.card.memory, *(path in model.fast for path in ON_GPU)])
+        dist.all_reduce(least, dist.ReduceOp.MIN)
+        memory, *work = least.tolist()
+        model.limit_memory(memory)
+        model.fast.on = frozenset(compress(ON_GPU, work))
         super().__init__(model, settings, temperature)
         named = model.named_parameters()
         self._world, self._degree, self._saved = world, 1, model.own_names()
@@ -85,9 +95,14 @@ class Rank(Passes, ABC):
         """Raises an InputError for what this back end cannot do. It runs before any rank exists."""
 
     @classmethod
+    def takes_fast_paths(cls, settings: LearnerSettings) -> bool:
+        """Whether it runs transformers' layers whole, so that they can be compiled around FlexAttention."""
+        return True
+
+    @classmethod
     def bytes_held(cls, job: Job, footprint: Footprint) -> int:
         """By each rank, of weights, gradients and the optimizer's state."""
-        return (footprint.weights + footprint.optimizer) // (job.settings.shard_ranks or job.ranks)
+        return footprint.training_state // (job.settings.shard_ranks or job.ranks)
 
     @abstractmethod
     def _build(self, adam: Adam) -> None:
@@ -137,7 +152,7 @@ class Rank(Passes, ABC):
 
     def export(self, folder: Path, unties: bool) -> None:
         model = self._model
-        weights = self._gathering.whole(self._trained, self._held, model.trained_dtype)
+        weights = self._gathering.whole(self._trained, self._held, model.dtype)
         self._write(weights, lambda whole: model.write(folder, whole, model.dtype, unties))
 
     def _write(self, tensors: Iterable[tuple[str, Tensor]], write: Any) -> None:
@@ -154,7 +169,7 @@ class Rank(Passes, ABC):
         Returns why the meeting failed, if it did.
         """
         problem, own = None, beside.named_parameters() if beside else {}
-        for bucket, pieces in self._gathering.in_buckets(self._trained, self._held, self._model.trained_dtype, on_all):
+        for bucket, pieces in self._gathering.in_buckets(self._trained, self._held, self._model.dtype, on_all):
             if beside:
                 transfer.unpack(bucket, pieces, own)
             if meeting and not dist.get_rank() and not problem:
@@ -164,9 +179,15 @@ class Rank(Passes, ABC):
                     problem = str(error)
         return problem
 
+    def release(self) -> None:
+        hardware.return_freed_memory(self._model.device)
+
+    def peak_memory(self) -> dict[str, int]:
+        return hardware.take_peak_memory(self._model.device)
+
     def hang_up(self) -> None:
         self._world.channel.close()
 
     def manifest(self) -> transfer.Manifest:
         gathering = self._gathering
-        return transfer.Manifest(gathering.sizes(self._trained), self._model.trained_dtype, gathering.bucket_bytes)
+        return transfer.Manifest(gathering.sizes(self._trained), self._model.dtype, gathering.bucket_bytes)

@@ -70,6 +70,13 @@ class Ranks:
     async def step(self, learning_rate: float) -> float:
         return float((await self.call("step", learning_rate))[0])
 
+    async def release(self) -> None:
+        await self.call("release")
+
+    async def peak_memory(self) -> dict[str, int]:
+        peaks = await self.call("peak_memory")
+        return {kind: max(own[kind] for own in peaks) for kind in peaks[0]}
+
     def weights(self) -> "Ranks":
         return self
 

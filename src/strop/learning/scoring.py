@@ -13,12 +13,13 @@ from strop.learning.packing import MicroBatch
 from strop.models.attention.layout import Indices
 from strop.models.model import Model
 
-_CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**29}
-_OTHER_CHUNK_LOGITS = 2**26
-
 
 class Scoring:
-    def __init__(self, model: Model, temperature: float, batch: Batch, loss: Loss) -> None:
+    """Collects each token's values over the passes of one batch."""
+
+    def __init__(self, model: Model, temperature: float, batch: Batch, loss: Loss, shrink: int = 1) -> None:
+        """Its chunks are `shrink` times smaller than the memory model allows."""
+        self._most_rows = max(model.memory.head_rows // shrink, 1)
         self._model, self._temperature, self._loss = model, temperature, loss
         size = sum(episode.sampled_tokens for episode in batch.episodes)
         self._columns = {name: column.to(model.device) for name, column in batch.columns.items()}
@@ -49,8 +50,7 @@ class Scoring:
         """Distinct pairs of a row and a target, the sampled tokens that they stand for, and which pair each one is."""
         model = self._model
         pairs, pair_of_term = np.unique(micro.rows * model.vocabulary + micro.targets, return_inverse=True)
-        most = max(_CHUNK_LOGITS.get(model.device.type, _OTHER_CHUNK_LOGITS) // model.vocabulary, 1)
-        for chunk in np.array_split(np.arange(len(pairs)), -(-len(pairs) // most)) if len(pairs) else ():
+        for chunk in np.array_split(np.arange(len(pairs)), -(-len(pairs) // self._most_rows)) if len(pairs) else ():
             terms = np.flatnonzero((pair_of_term >= chunk[0]) & (pair_of_term <= chunk[-1]))
             rows, targets = map(model.tensor, np.divmod(pairs[chunk], model.vocabulary))
             yield rows, targets, terms, model.tensor(pair_of_term[terms] - chunk[0])

@@ -26,6 +26,16 @@ def shape_of(config: Any) -> tuple[int, int] | None:
     return (experts, chosen) if isinstance(experts, int) and isinstance(chosen, int) else None
 
 
+def is_routed(layer: torch.nn.Module) -> bool:
+    return any("experts" in name for name, _ in layer.named_parameters())
+
+
+def use_grouped_products(network: Any) -> None:
+    """One product for all experts. transformers' own choice would copy an expert for each token in a CUDA graph."""
+    if network.config.get_text_config()._experts_implementation == "auto":
+        network.set_experts_implementation("grouped_mm")
+
+
 def can_replay(config: Any) -> bool:
     """DeepSeek-V2's router zeroes the scores of other groups, so a replayed expert might get no weight."""
     return bool(shape_of(config)) and vars(config.get_text_config()).get("topk_method") != "group_limited_greedy"
@@ -43,10 +53,10 @@ class Routing:
         with _Router(self, layer):
             return work(*args)
 
-    def choices(self, layers: int) -> NDArray[np.int64]:
-        """A dense layer has zeros, as in vLLM and SGLang."""
+    def choices(self, layers: int) -> Tensor:
+        """(rows, layers, choices). A dense layer has zeros, as in vLLM and SGLang."""
         none = torch.zeros_like(next(iter(self.chosen.values())))
-        return torch.stack([self.chosen.get(layer, none) for layer in range(layers)], 1).cpu().numpy()
+        return torch.stack([self.chosen.get(layer, none) for layer in range(layers)], 1)
 
 
 class _Router(TorchFunctionMode):

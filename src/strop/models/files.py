@@ -90,6 +90,8 @@ def load_network(path: str, dtype: torch.dtype | None, rope_tokens: int | None =
     rope.pin(config := load_config(path), rope_tokens)
     if quantized := getattr(config, "quantization_config", None):
         quantized["dequantize"] = True  # or on a GPU, the codes would be trained without their scales
+    elif not dtype:  # the tensors decide: a checkpoint may say bfloat16 beside its fp32 master weights
+        config.dtype = config.get_text_config().dtype = None
     # transformers' default attention leaves a cap out, and does not say so.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
     options = {"dtype": dtype or "auto", "attn_implementation": attention, "output_loading_info": True}

@@ -2,16 +2,16 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from strop.models.attention.layout import Attend, Branch, States, cache_argument, depths
+from strop.models.attention.layout import Attend, Branch, Compiled, States, cache_argument, depths
 
 
 class Flat:
-    compiled: Literal["no", "per_shape", "any_shape"] = "no"
+    compiled: Compiled = "no"
 
     def __init__(self, branches: Sequence[Branch], device: torch.device, states: States | None = None) -> None:
         """With `states`, a branch of one token goes on from transformers' own cache."""

@@ -1,35 +1,141 @@
-"""Faster products for sampling on a CPU.
+"""Faster products on a CPU, in fp32.
 
 BLAS rearranges the weights in every product, which for the few rows of a decode step costs as much as the arithmetic.
 So the sampler keeps a copy that is rearranged once. It exists only while gradients, which are as large, do not.
+
+Autograd makes each weight's gradient in new memory, and then adds it to the earlier ones. For the head that is its
+whole matrix for every chunk. Here the product itself adds to `.grad`.
 """
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from strop.models.fast_paths import FastPaths
+from strop.models.slabs import Slabs
 
 _TYPICAL_ROWS = 32
+_activations, _gradients = Slabs(), Slabs()
+
+_Results = deque[tuple[Tensor, int]]
+"""Products in the order in which they were made, each with its version, which an operation in place raises."""
+_to_keep = ContextVar[_Results | None]("to_keep", default=None)
+_kept = ContextVar[_Results | None]("kept", default=None)
+
+
+def keeping_only_products(layer: Callable[..., Any], *args: Any) -> Any:
+    """Activation checkpointing that computes no product twice.
+
+    Norms and activations are about as quick to compute again as their memory is to get from the system. torch's own
+    selective checkpointing does the same, but passes every operation through Python.
+    """
+    results = _Results()
+    contexts = _set(_to_keep, results), _set(_kept, results)
+    return checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: contexts)
+
+
+@contextlib.contextmanager
+def _set(variable: ContextVar[_Results | None], results: _Results) -> Iterator[None]:
+    token = variable.set(results)
+    try:
+        yield
+    finally:
+        variable.reset(token)
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        context.weight = weight
+        context.save_for_backward(input if weight.requires_grad else None)
+        if kept := _kept.get():
+            output, version = kept.popleft()
+            if output._version == version:
+                return output
+        output = _activations.empty(*input.shape[:-1], len(weight))
+        torch.mm(input.reshape(-1, weight.shape[1]), weight.T, out=output.view(-1, len(weight)))
+        if bias is not None:
+            output.add_(bias)
+        if (to_keep := _to_keep.get()) is not None:
+            to_keep.append((output.detach(), output._version))
+        return output
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
+        weight, [input], [gradient] = context.weight, context.saved_tensors, gradients
+        rows = gradient.reshape(-1, len(weight))
+        of_input, of_weight, of_bias = context.needs_input_grad
+        if of_weight and weight.grad is None:
+            weight.grad = torch.mm(rows.T, input.reshape(len(rows), -1), out=_gradients.empty(*weight.shape))
+        elif of_weight:
+            weight.grad.addmm_(rows.T, input.reshape(len(rows), -1))
+        return gradient @ weight if of_input else None, None, rows.sum(0) if of_bias else None
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
+        context.ids, context.weight, context.padding_id = ids.flatten(), weight, padding_id
+        return nn.functional.embedding(ids, weight)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[None, None, None]:
+        ids, weight = context.ids, context.weight
+        rows = gradients[0].reshape(len(ids), -1)
+        if context.padding_id is not None:  # torch never trains that one
+            rows = rows * (ids != context.padding_id)[:, None]
+        if weight.grad is None:
+            weight.grad = _gradients.empty(*weight.shape).zero_()
+        weight.grad.index_add_(0, ids, rows)
+        return None, None, None
 
 
 class _Linear(nn.Linear):
+    fast: FastPaths
     packed: Tensor | None = None
 
     def forward(self, input: Tensor) -> Tensor:
-        if torch.compiler.is_compiling() or not torch.is_inference_mode_enabled():
+        if "cpu_products" not in self.fast:
             return super().forward(input)
+        if not torch.is_inference_mode_enabled():
+            return _Product.apply(input, self.weight, self.bias)  # type: ignore[no-any-return]
         if self.packed is None:
             self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), _TYPICAL_ROWS)
-        output: Tensor = torch.ops.mkldnn._linear_pointwise(input, self.packed, self.bias, "none", [], "")
+        output: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, self.packed, self.bias, "none", [], "")
         return output
 
 
-def pack_for_inference(network: nn.Module) -> None:
-    if torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
-        for layer in network.modules():
-            if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
-                layer.__class__ = _Linear
+class _Embedding(nn.Embedding):
+    fast: FastPaths
+
+    def forward(self, input: Tensor) -> Tensor:
+        if "cpu_products" not in self.fast:
+            return super().forward(input)
+        return _Lookup.apply(input, self.weight, self.padding_idx)  # type: ignore[no-any-return]
+
+
+def has_cpu_products() -> bool:
+    return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def use_cpu_products(network: nn.Module, fast: FastPaths) -> None:
+    """Its linear layers and embeddings take them for as long as `fast` has them on."""
+    kinds = {nn.Linear: _Linear, nn.Embedding: _Embedding}
+    for layer in network.modules():
+        if kind := kinds.get(type(layer)):  # type: ignore[arg-type]
+            layer.__class__, vars(layer)["fast"] = kind, fast
 
 
 def drop_packed(network: nn.Module) -> None:
+    """And the slabs that are being filled."""
+    _activations.close()
+    _gradients.close()
     for layer in network.modules():
         if isinstance(layer, _Linear):
             layer.packed = None

@@ -3,26 +3,34 @@
 import asyncio
 import contextlib
 import copy
+import logging
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from strop.models import files, layers, processor, rope, self_check
+from strop.models import experts, files, layers, processor, rope, self_check
 from strop.models.attention.blocks import Blocks, Store
 from strop.models.attention.hybrid import Hybrid, mixer_of
 from strop.models.attention.layout import NAME, Branch, Indices, Layout, States
+from strop.models.cards import Card
 from strop.models.experts import Routing
+from strop.models.fast_paths import ON_GPU, FastPath, FastPaths
 from strop.models.flat import Flat
-from strop.models.hardware import Footprint, choose_dtype, has_fast_kernels, return_freed_memory
-from strop.models.linear import drop_packed, pack_for_inference
+from strop.models.footprint import Footprint
+from strop.models.hardware import device_thread, return_freed_memory, run_on
+from strop.models.linear import drop_packed, has_cpu_products, use_cpu_products
 from strop.models.lora import adapt
+from strop.models.memory import MemoryBudget
 from strop.models.settings import ModelSettings
 from strop.models.vision import Vision, tower_of
 from strop.models.writing import write_model
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
@@ -31,13 +39,6 @@ def policy_logprobs(logits: Tensor, vocabulary: int, temperature: float | Tensor
     """The one definition of the policy: tempered, and without the head's spare rows, which are no tokens."""
     logits = (logits[:, :vocabulary] if logits.shape[1] > vocabulary else logits).float()
     return (logits / temperature if isinstance(temperature, Tensor) or temperature != 1 else logits).log_softmax(-1)
-
-
-def device_thread(device: torch.device) -> ThreadPoolExecutor:
-    """All work on a device goes through one thread: it never overlaps, and never holds up the event loop."""
-    return ThreadPoolExecutor(
-        1, "strop-model", *(torch.accelerator.set_device_index, (device,)) if device.index else ()
-    )
 
 
 class Model:
@@ -52,7 +53,7 @@ class Model:
         trained: Path | None = None,
         learns: bool = False,
         seed: int = 0,
-        footprint: Footprint | None = None,
+        memory: MemoryBudget | None = None,
         thread: ThreadPoolExecutor | None = None,
         to_shard: bool = False,
     ) -> None:
@@ -60,9 +61,15 @@ class Model:
 
         A model that is `to_shard` is left as its files have it, mapped into main memory.
         """
-        self.device, self.dtype, self.vocabulary = device, choose_dtype(settings.dtype, device), vocabulary
-        self.fast = settings.kernels == "auto" and has_fast_kernels(device)
-        self.footprint = footprint or Footprint.of(files.load_config(settings.path), settings, device)
+        card = memory.card if memory else Card.of(device)
+        self.device, self.dtype, self.vocabulary = device, card.dtype_for(settings.dtype), vocabulary
+        self.footprint = (
+            memory.footprint if memory else Footprint.of(files.load_config(settings.path), settings, self.dtype)
+        )
+        self._memory = memory or MemoryBudget.of(self.footprint, card, learns)
+        self.fast = FastPaths()
+        self.lend_memory: Callable[[], int] | None = None
+        """Set by a learner on the same device. It clears what it can spare until its next update, and says how much."""
         path = str(trained) if trained and not settings.lora else settings.path
         dtype = None if to_shard else torch.float32 if learns and not settings.lora else self.dtype
         self.settings, self._rope_tokens = settings, (trained and rope.saved_pin(trained)) or settings.rope_tokens
@@ -74,8 +81,6 @@ class Model:
         for part in tower_of(self.network) if sees and settings.vision.frozen else ():
             part.requires_grad_(False)
         self._adapted = adapt(self.network, settings, trained, seed) if settings.lora else None
-        self.trained_dtype = torch.float32 if settings.lora else self.dtype
-        """That in which the trained parameters are sampled with."""
         self.network.eval()
         self.project: Callable[[Tensor], Tensor] = self.network.get_output_embeddings()
         """The product with the output embeddings."""
@@ -90,26 +95,63 @@ class Model:
         self.recurrent = {index for index, layer in enumerate(self.decoder_layers) if mixer_of(layer)}
         self.experts: tuple[int, int] | None = None
         """If its routers are replayed: how many experts a layer has, and how many a token gets."""
-        self.is_tree, self.fits_kernels, self.keeps_states = False, False, True
+        self.is_tree, self.has_plain_attention, self.fits_kernels, self.keeps_states = False, False, False, True
         self._stock_attention = self.network.config.get_text_config()._attn_implementation
         self.device = torch.device("cpu") if to_shard else device
         if not to_shard:
             self._move(learns)
         self_check.choose_path(self)
         self.device = device
-        if not to_shard:
-            pack_for_inference(self.network)
+        if settings.kernels == "auto":
+            self.fast.on = frozenset(self._fast_paths(to_shard))
+        if "cpu_products" in self.fast:
+            use_cpu_products(self.network, self.fast)
+        if "paged_attention" in self.fast and experts.shape_of(self.network.config):
+            experts.use_grouped_products(self.network)
 
     def _move(self, learns: bool) -> None:
         for parameter in self.network.parameters():
-            value = parameter.data.to(self.device, copy=True)  # not a view of a file that may change or go
-            if parameter.requires_grad_(learns and parameter.requires_grad).requires_grad:
-                self.masters[parameter] = value
-            parameter.data = value if self._adapted else value.to(self.dtype)
+            is_trained = parameter.requires_grad_(learns and parameter.requires_grad).requires_grad
+            loaded = parameter.data
+            parameter.data = loaded.to(self.device, self.dtype, copy=True)  # not a view of a file that may change or go
+            if is_trained and self.dtype == torch.float32:
+                self.masters[parameter] = parameter.data
+            elif is_trained:
+                home = "cpu" if self._memory.offloads else self.device
+                self.masters[parameter] = loaded.to(home, torch.float32, copy=True)
         self.network.to(self.device)
+
+    def _fast_paths(self, is_sharded: bool) -> list[FastPath]:
+        """Those that suit this model on its device. Each is tried before it is used."""
+        card, paths = self._memory.card, list[FastPath]()
+        if card.is_recent_gpu and self.fits_kernels:
+            paths += ON_GPU
+        elif card.is_recent_gpu and self.is_tree:
+            kind = self.network.config.model_type
+            log.info("This %s model shares tokens, but the GPU's own kernels do not cover it.", kind)
+        if self.device.type == "cpu" and self.dtype == torch.float32 and not is_sharded:
+            paths += ["cpu_products"] if has_cpu_products() else []
+            paths += ["cpu_attention"] if self.has_plain_attention else []
+        return paths
+
+    @property
+    def compiles_layers(self) -> bool:
+        """Not those with experts: their routers are watched from Python."""
+        return "compile" in self.fast and self.footprint.is_dense_text
+
+    @property
+    def memory(self) -> MemoryBudget:
+        """Its budget, for the paths that are on now."""
+        return replace(self._memory, is_fast=self.compiles_layers and "flex_attention" in self.fast)
+
+    def limit_memory(self, most: int) -> None:
+        self._memory = replace(self._memory, card=replace(self._memory.card, memory=most))
 
     async def run(self, work: Callable[..., T], *args: Any) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, work, *args)
+
+    def run_now(self, work: Callable[..., T], *args: Any) -> T:
+        return run_on(self._thread, work, *args)
 
     def named_parameters(self) -> dict[str, Tensor]:
         return dict(self.network.named_parameters())
@@ -136,7 +178,7 @@ class Model:
             return Flat(branches, self.device, states if self.keeps_states else None)
         if self.recurrent:
             return Hybrid(branches, self.device, self.recurrent, store, states)
-        return Blocks(branches, self.device, store)
+        return Blocks(branches, self.device, store, in_place=bool(store) and "cpu_attention" in self.fast)
 
     def hidden(
         self,
@@ -151,12 +193,14 @@ class Model:
             if isinstance(layout, Flat):
                 with layers.recomputed(self.decoder_layers if recompute else ()):
                     return layout.hidden(trunk, self.tensor)
-            inputs = {"input_ids": ids[None], "position_ids": layout.positions[None]}
+            inputs: dict[str, Any] = {"input_ids": ids[None], "position_ids": layout.positions[None]}
             if self.vision:
                 assert isinstance(layout, Blocks)
                 trunk = self.network.get_decoder()
                 inputs = self.vision.inputs(ids, layout.branches, layout.positions, recompute)
-            output = trunk(**inputs, use_cache=False, layout=layout, recompute=recompute, routing=routing)
+            how = {"compiles": self.compiles_layers, "keeps_products": "cpu_products" in self.fast}
+            inputs |= {"layout": layout, "recompute": recompute, "routing": routing, **how}
+            output = trunk(**inputs, use_cache=False)
         states: Tensor = output.last_hidden_state
         return states[0]
 
@@ -178,8 +222,7 @@ class Model:
         drop_packed(self.network)
         if self.vision and not self.settings.vision.frozen:
             self.vision.forget()
-        if self.device.type == "cpu":
-            return_freed_memory()
+        return_freed_memory(self.device)
 
     def without_adapter(self) -> "Model":
         """The frozen model under the LoRA adapter, on the same tensors."""
@@ -191,13 +234,9 @@ class Model:
 
     def save(self, folder: Path) -> None:
         """Writes the trained weights in fp32, as a model folder or as an adapter's."""
-        if self._adapted:
-            self._adapted.save_pretrained(folder, save_embedding_layers=False)
-        else:
-            named = self.network.state_dict(keep_vars=True)
-            state = {name: self.masters.get(value, value).detach() for name, value in named.items()}
-            self.network.save_pretrained(folder, state_dict=state)
-        self._write_beside(folder)
+        named = self.named_parameters()
+        masters = ((name, self.masters.get(named[name], named[name])) for name in self.own_names())  # type: ignore[call-overload]
+        self.write(folder, ((name, each.detach().to("cpu", torch.float32)) for name, each in masters), torch.float32)
 
     async def export(self, folder: Path, unties: bool) -> None:
         named = self.named_parameters()

@@ -43,7 +43,6 @@ def choose_path(model: "Model") -> None:
             raise InputError(f"model: strop does not support this {name} model. Even as it stands, {flat_problem}.")
         model.keeps_states = not _difference(model, stock, lambda: _sampled(model, fork))
         log.warning("This %s model takes the slow, exact path, and shares no tokens: %s.", name, problem)
-    model.fast &= model.fits_kernels
     if model.vision and model.vision.processor.is_there:
         _check_images(model)
     if experts.shape_of(model.network.config) and model.settings.router_replay and not model.experts:
@@ -84,9 +83,7 @@ def _tree_problem(model: "Model", ids: list[int], tree: list[Branch], stock: Ten
         return "some of its layers mix tokens otherwise than by attention"
     if problem := _difference(model, stock, lambda: _sampled(model, tree[1].ids)):
         return problem
-    routed = {
-        n for n, layer in enumerate(model.decoder_layers) if any("experts" in name for name in layer.state_dict())
-    }
+    routed = {number for number, layer in enumerate(model.decoder_layers) if experts.is_routed(layer)}
     if (
         model.settings.router_replay
         and experts.can_replay(config)
@@ -96,11 +93,8 @@ def _tree_problem(model: "Model", ids: list[int], tree: list[Branch], stock: Ten
     ):
         model.experts = shape
     model.windows = probe.windows
-    model.fits_kernels = probe.is_plain and not (
-        shape or model.recurrent or model.vision or rope.depends_on_length(config)
-    )
-    if model.fast and not model.fits_kernels:
-        log.info("This %s model shares tokens, but the GPU's own kernels do not cover it.", config.model_type)
+    model.has_plain_attention = probe.is_plain and not model.recurrent
+    model.fits_kernels = model.has_plain_attention and not (model.vision or rope.depends_on_length(config))
     return None
 
 

@@ -49,7 +49,3 @@ class ValueModel(Model):
 
         super().write(folder, others(), dtype, unties)
         save_file(head, folder / _HEAD_FILE)
-
-    def save(self, folder: Path) -> None:
-        super().save(folder)
-        save_file(self.head.state_dict(), folder / _HEAD_FILE)

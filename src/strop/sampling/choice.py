@@ -4,10 +4,62 @@ It is the Gumbel-max trick, which unlike a cumulative sum almost never turns a r
 Choosing a bucket and then a token in it takes a few hundred random numbers a row, instead of one for each token.
 """
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
+from strop.models.compiling import compiled
+from strop.models.model import Model, policy_logprobs
+from strop.sampling.sampler import Params
+
 _BUCKET = 256
+
+
+class RowParams(NamedTuple):
+    """Each row's `Params`, as tensors."""
+
+    temperature: Tensor
+    top_p: Tensor
+    top_k: Tensor
+    seed: Tensor
+
+    @classmethod
+    def of(cls, params: Sequence[Params], device: torch.device) -> "RowParams":
+        dtypes = torch.float32, torch.float32, torch.int64, torch.int64
+        columns = ([getattr(each, name) for each in params] for name in cls._fields)
+        return cls(*(torch.tensor(own, dtype=dtype, device=device) for own, dtype in zip(columns, dtypes, strict=True)))
+
+
+def any_truncates(params: Sequence[Params]) -> bool:
+    return any(each.temperature and (each.top_k or each.top_p < 1) for each in params)
+
+
+def choose(
+    model: Model, logits: Tensor, params: RowParams, positions: Tensor, truncates: bool
+) -> tuple[Tensor, Tensor]:
+    """A token for each row, and its log-probability. Compiled, it makes no fp32 copy of the logits unless it sorts."""
+    tail = compiled(_choose, "sampling", any_shape=True) if "compile" in model.fast else _choose
+    return tail(logits, model.vocabulary, *params, positions, truncates)
+
+
+def _choose(
+    logits: Tensor,
+    vocabulary: int,
+    temperature: Tensor,
+    top_p: Tensor,
+    top_k: Tensor,
+    seed: Tensor,
+    positions: Tensor,
+    truncates: bool,
+) -> tuple[Tensor, Tensor]:
+    is_greedy = temperature == 0
+    logprobs = policy_logprobs(logits, vocabulary, temperature.masked_fill(is_greedy, 1)[:, None])
+    weights = truncated(logprobs.exp(), top_k, top_p) if truncates else logprobs.exp()
+    tokens = torch.where(is_greedy, logprobs.max(1).indices, draw(weights, seed, positions))
+    tokens = tokens.clamp(max=vocabulary - 1)  # NaN must reach the host's check, not crash the next step
+    return tokens, logprobs.gather(1, tokens[:, None])[:, 0]
 
 
 def draw(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
@@ -24,12 +76,14 @@ def draw(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     return torch.argmax(inside / waits[:, :_BUCKET], 1) + bucket * _BUCKET
 
 
-def truncated(weights: Tensor, top_k: int, top_p: float) -> Tensor:
-    """One row, with zeros for what top-k and then top-p leave out."""
-    best, ids = weights.topk(min(top_k or len(weights), len(weights)))
-    if top_p < 1:
-        best = best * (best.cumsum(0) - best < top_p * best.sum())
-    return torch.zeros_like(weights).scatter_(0, ids, best)
+def truncated(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """With zeros for what each row's top-k, and then its top-p, leaves out. A `top_k` of 0 keeps all."""
+    best, ids = weights.sort(dim=1, descending=True, stable=True)
+    top_k, top_p = top_k[:, None], top_p[:, None]
+    best = best * ((top_k == 0) | (torch.arange(best.shape[1], device=best.device) < top_k))
+    sums = best.cumsum(1)
+    best = best * ((top_p == 1) | (sums - best < top_p * sums[:, -1:]))
+    return torch.zeros_like(weights).scatter(1, ids, best)
 
 
 def _mix(bits: Tensor) -> Tensor:

@@ -8,26 +8,33 @@ from dataclasses import dataclass
 from functools import partial
 
 from strop.errors import InputError
-from strop.models.hardware import Footprint
+from strop.models.memory import MemoryBudget
 from strop.models.model import Model
+from strop.models.trials import prove
 from strop.sampling.admission import Admission, Claim
 from strop.sampling.cache import SPARE_STATES
-from strop.sampling.engine import Engine, Job
+from strop.sampling.engine import Engine
+from strop.sampling.job import Job
 from strop.sampling.sampler import Decode, Generate, Generation, Params, SamplerSettings, Scores, Usage
 from strop.sampling.scheduler import Request
+from strop.sampling.trial import SAMPLING
 
 # On a CPU a pass waits briefly for episodes that are in a tool call. With quick tools, batches and so their rounding
 # are then the same in every run. Waiting is paid from savings, so slow tools cost at most this share of the time.
 _WAIT_SHARE = 0.05
 _MAX_WAIT_S = 1.0
 
+SCORER_CONTEXTS = 2
+"""How many the KV cache of a teacher or the reference holds."""
 
-def cache_capacity(settings: SamplerSettings, footprint: Footprint) -> int:
-    """In tokens."""
-    spare = min(SPARE_STATES * footprint.state_per_sequence, footprint.working // 2)
-    return int(
-        (settings.cache_gb * 1e9 if settings.cache_gb else footprint.working - spare) / footprint.cache_per_token
-    )
+
+def cache_capacity(settings: SamplerSettings, memory: MemoryBudget) -> int:
+    """In tokens. Unless the recipe sets a size, it holds one context even where the estimate says that none fits."""
+    footprint = memory.footprint
+    if settings.cache_gb:
+        return int(settings.cache_gb * 1e9 / footprint.cache_per_token)
+    spare_states = min(SPARE_STATES * footprint.state_per_sequence, memory.cache_bytes // 2)
+    return max((memory.cache_bytes - spare_states) // footprint.cache_per_token, memory.context_tokens)
 
 
 @dataclass(frozen=True)
@@ -43,8 +50,9 @@ class EmbeddedSampler:
     def __init__(self, model: Model, decode: Decode, settings: SamplerSettings) -> None:
         self._model = model
         on_cpu = model.device.type == "cpu"
-        capacity = cache_capacity(settings, model.footprint)
-        self._engine = Engine(model, decode, capacity, settings.max_batch_tokens or (512 if on_cpu else 8192))
+        prove(model, SAMPLING)
+        capacity, self._may_grow = cache_capacity(settings, model.memory), not settings.cache_gb
+        self._engine = Engine(model, decode, capacity, settings.max_batch_tokens or model.memory.prefill_tokens)
         self._admission = Admission(model.footprint.state_per_sequence // model.footprint.cache_per_token)
         self._tickets: dict[Request, _Ticket] = {}
         self._arrived: list[_Ticket] = []
@@ -158,6 +166,8 @@ class EmbeddedSampler:
     async def _pass(self) -> None:
         if jobs := [each.job for each in self._running if not each.done.done()]:
             started = time.monotonic()
+            if self._admission.waiting and self._may_grow and self._engine.can_borrow:
+                await self._model.run(self._engine.borrow)
             await self._model.run(self._engine.step, jobs, self._admission.paused)
             self._savings_s = min(self._savings_s + _WAIT_SHARE * (time.monotonic() - started), self._max_savings_s)
         tickets, self._running = self._running, []
@@ -183,7 +193,7 @@ class EmbeddedSampler:
         self._savings_s = max(self._savings_s - (time.monotonic() - started), 0.0)
 
 
-def scoring_sampler(model: Model, settings: SamplerSettings, context_tokens: int) -> EmbeddedSampler:
-    """For a teacher or the reference, with a cache of two full contexts."""
-    cache_gb = 2 * context_tokens * model.footprint.cache_per_token / 1e9
+def scoring_sampler(model: Model, settings: SamplerSettings) -> EmbeddedSampler:
+    """For a teacher or the reference."""
+    cache_gb = SCORER_CONTEXTS * model.memory.context_tokens * model.footprint.cache_per_token / 1e9
     return EmbeddedSampler(model, lambda ids: "", settings.model_copy(update={"cache_gb": cache_gb}))

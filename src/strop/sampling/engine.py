@@ -1,148 +1,188 @@
 """Runs requests through the model, and turns its outputs into tokens and scores."""
 
+import logging
 import math
 import time
 from collections import Counter
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 from functools import cache, partial
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from strop.episodes.routes import Choices, tidy
+from strop.episodes.routes import tidy
 from strop.errors import Diverged
+from strop.models.attention.flex import TILE
+from strop.models.attention.prefill import PagedPrefill
 from strop.models.experts import Routing
-from strop.models.layers import fast_kernels
-from strop.models.model import Model, policy_logprobs
+from strop.models.memory import MAX_DECODE_ROWS, SAMPLING_HEAD_ROWS
+from strop.models.model import Model
 from strop.sampling import graphs
 from strop.sampling.cache import SPARE_STATES, PrefixCache
-from strop.sampling.choice import draw, truncated
-from strop.sampling.sampler import Decode, Params, Usage
-from strop.sampling.scheduler import Request, schedule
+from strop.sampling.choice import RowParams, any_truncates, choose
+from strop.sampling.job import Job
+from strop.sampling.sampler import Decode, Usage
+from strop.sampling.scheduler import Pass, Request, preempt, schedule
 
-_HEAD_ROWS = 256
+log = logging.getLogger(__name__)
+
 _BURST_STEPS = 16
-
-
-@dataclass(eq=False, kw_only=True)
-class Job(Request):
-    """Samples with `params`, or else scores `targets` and notes the `top_k` at each."""
-
-    params: Params
-    targets: Sequence[int] = ()
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
-    top_ids: list[list[int]] = field(default_factory=list)
-    top_logprobs: list[list[float]] = field(default_factory=list)
-    ended_by: Literal["stop_id", "stop_string", "length"] | None = None
-    routes: list[Choices] = field(default_factory=list)
-    is_noted: bool = True
-    """Whether `routes` cover all that it has sampled."""
-
-    def note_route(self, cache: PrefixCache) -> None:
-        if cache.experts and not self.is_noted:
-            self.routes.append(np.stack([cache.experts[slot] for slot in self.slots[: len(self.ids) - 1]]))
-        self.is_noted = True
-
-    def release(self, cache: PrefixCache) -> None:
-        self.note_route(cache)
-        super().release(cache)
+_PAGE_SIZE = 16
+"""Unless FlexAttention reads the cache: a page is then one of its tiles."""
+_LEAST_BATCH_TOKENS = 256
 
 
 class Engine:
+    """The model runner: prefill in passes, and decoding in passes or, with the paged kernel, in bursts."""
+
     def __init__(self, model: Model, decode: Decode, capacity: int, max_batch_tokens: int) -> None:
-        self._model, self._decode, self._max_batch_tokens = model, decode, max_batch_tokens
-        self._decoder = graphs.Decoder(model) if model.fast else None
+        self._model, self._decode, self._capacity = model, decode, capacity
+        # Without a tree, it computes any chunk from the root, and only one token from a state.
+        self._max_batch_tokens = max_batch_tokens if model.is_tree else capacity
+        self._decoder: graphs.Decoder | None = None
         self._may_end = cache(self._may_end_one_of)
-        spare_states = SPARE_STATES if model.recurrent else None
-        if not model.is_tree:  # it computes any chunk from the root, and only one token from a state
-            spare_states, self._max_batch_tokens = 0, capacity
-        self._new_cache = partial(PrefixCache, capacity, spare_states)
+        self._has_borrowed, self._may_borrow = False, True
         self.cache = self._new_cache()
         self.version = 0
         self.usage = Usage()
 
+    def _new_cache(self) -> PrefixCache:
+        model, is_tiled = self._model, "flex_attention" in self._model.fast
+        spare_states = 0 if not model.is_tree else SPARE_STATES if model.recurrent else None
+        return PrefixCache(self._capacity, TILE if is_tiled else _PAGE_SIZE, spare_states, is_compiled=is_tiled)
+
     def restart(self, requests: Collection[Request], version: int) -> None:
-        """Forgets all attention state. The requests compute theirs again."""
+        """Empties the KV cache. The requests compute their tokens again."""
         for request in requests:
             request.release(self.cache)
-        self.cache, self.version = self._new_cache(), version
+        self.cache, self.version, self._has_borrowed = self._new_cache(), version, False
         self._model.forget_copies()
 
-    @torch.inference_mode()
+    @property
+    def can_borrow(self) -> bool:
+        return bool(self._model.lend_memory) and self._may_borrow and not self._has_borrowed
+
+    def borrow(self) -> None:
+        """Adds what the learner can spare to the cache, until the next restart."""
+        assert self._model.lend_memory
+        self._has_borrowed = True
+        self.cache.enlarge(self._model.lend_memory() // self._model.footprint.cache_per_token)
+
     def step(self, jobs: Sequence[Job], paused: Collection[Request]) -> None:
+        """`advance`, which after a failure is tried again without a fast path, or in less memory."""
         started = time.perf_counter()
-        decoding = [job for job in jobs if _only_decodes(job)] if self._decoder else []
-        others = [job for job in jobs if not _only_decodes(job)] if decoding else jobs
-        if self.cache.room < len(decoding) + sum(len(job.ids) - len(job.slots) for job in others):
-            decoding, others = [], jobs  # an ordinary pass decides who gives way
-        if others:
-            self._pass(others, paused)
-        if decoding:
-            with fast_kernels():
-                self._burst(decoding[: graphs.MAX_ROWS])
+
+        def start_over() -> None:
+            self.restart([*jobs, *paused], self.version)
+
+        def work() -> None:
+            self.advance([job for job in jobs if not job.ended_by], paused)
+
+        while True:
+            try:
+                self._model.fast.attempt(work, start_over)
+                break
+            except torch.OutOfMemoryError:
+                if not self._shrink():
+                    raise
+            start_over()  # only here is the failed pass's memory free
         self.usage.seconds += time.perf_counter() - started
 
-    def _pass(self, jobs: Sequence[Job], paused: Collection[Request]) -> None:
+    def _shrink(self) -> bool:
+        """Whether anything was left to make smaller."""
+        before = self._capacity, self._max_batch_tokens, self._may_borrow and self._has_borrowed
+        self._may_borrow &= not self._has_borrowed
+        self._capacity = max(self._capacity * 3 // 4, min(self._model.memory.context_tokens, self._capacity))
+        if self._model.is_tree:
+            self._max_batch_tokens = max(self._max_batch_tokens // 2, min(_LEAST_BATCH_TOKENS, self._max_batch_tokens))
+        if (self._capacity, self._max_batch_tokens, False) == before:
+            return False
+        log.warning("The sampler ran out of memory, and goes on with a smaller KV cache and smaller passes.")
+        return True
+
+    @torch.inference_mode()
+    def advance(self, jobs: Sequence[Job], paused: Collection[Request]) -> None:
+        """One pass for the jobs that have tokens to read, and then a burst for those that only decode."""
+        bursts = "paged_attention" in self._model.fast
+        others = [job for job in jobs if not (bursts and job.only_decodes)]
+        passed = {job.path.slots[-1] for job in others if job.path and job.logprobs}
+        batch = schedule(others, self.cache, self._max_batch_tokens, paused, len(jobs) - len(others))
+        if batch.ids:
+            self._pass(batch, others)
+            self.cache.thin_states(passed, {each.path.slots[-1] for each in (*jobs, *paused) if each.path})
+        # After a full pass more is to be read, and those jobs should not miss a burst.
+        has_decoded = bursts and len(batch.ids) < self._max_batch_tokens and self._burst(jobs, paused)
+        if jobs and not (batch.ids or has_decoded):  # one sequence fills the cache, in pages that others began
+            self.restart([*jobs, *paused], self.version)
+
+    def _pass(self, batch: Pass, jobs: Sequence[Job]) -> None:
         model, cache = self._model, self.cache
-        passed = {job.slots[-1] for job in jobs if job.slots and job.logprobs}
-        batch = schedule(jobs, cache, self._max_batch_tokens, paused)
-        layout = model.layout(batch.branches, partial(cache.store, model.tensor(batch.slots)), cache.states)
-        hidden = model.hidden(batch.ids, layout, routing=(routing := model.experts and Routing(model.experts)))
+        store, routing = partial(cache.store, model.tensor(batch.slots)), model.experts and Routing(model.experts)
+        layout = (
+            PagedPrefill(batch.branches, self._max_batch_tokens, model.device, store)
+            if "flex_attention" in model.fast
+            else model.layout(batch.branches, store, cache.states)
+        )
+        hidden = model.hidden(batch.ids, layout, routing=routing)
         if routing:
-            cache.experts.update(zip(batch.slots, tidy(routing.choices(model.layers)), strict=True))
-        cache.thin_states(passed, {each.slots[-1] for each in (*jobs, *paused) if each.slots})
+            cache.store_experts(np.array(batch.slots), tidy(routing.choices(model.layers).cpu().numpy()))
         served = [(job, row) for job in jobs for row in batch.outputs.get(job, ())]
         for use, scores in ((self._sample, False), (self._score, True)):
             wanted = [(job, row) for job, row in served if bool(job.targets) == scores]
-            for start in range(0, len(wanted), _HEAD_ROWS):
-                owners, rows = zip(*wanted[start : start + _HEAD_ROWS], strict=True)
+            for start in range(0, len(wanted), SAMPLING_HEAD_ROWS):
+                owners, rows = zip(*wanted[start : start + SAMPLING_HEAD_ROWS], strict=True)
                 distinct, way_back = np.unique(rows, return_inverse=True)
                 logits = model.logits(hidden[model.tensor(distinct)])
-                use(owners, logits if tuple(distinct) == rows else logits[model.tensor(way_back)])
+                use(owners, logits if tuple(distinct) == rows else logits.index_select(0, model.tensor(way_back)))
         self.usage.recomputed_tokens += batch.recomputed
         pairs = int(layout.positions.sum()) + len(batch.ids)
         self.usage.flops += model.footprint.flops(len(batch.ids), pairs, len({row for _, row in served}))
 
-    def _burst(self, jobs: list[Job]) -> None:
-        assert self._decoder
-        cache = self.cache
-        jobs.sort(key=lambda job: job.slots.tobytes())  # those with a common start side by side
-        longest = max(job.params.max_tokens - len(job.logprobs) for job in jobs)
-        steps = min(_BURST_STEPS, longest, cache.room // len(jobs))
-        spare = np.array(cache.take(len(jobs) * steps)).reshape(len(jobs), steps)
-        paths, ids = [np.array(job.slots) for job in jobs], [job.ids[-1] for job in jobs]
-        results = self._decoder.burst(cache.tensors(), paths, ids, [job.params for job in jobs], spare)
-        tokens = pairs = 0
-        for slots, (sampled, logprobs) in zip(spare.T.tolist(), results, strict=True):
-            for job, slot, token, logprob in zip(jobs, slots, sampled, logprobs, strict=True):
-                if job.ended_by:  # the GPU went on regardless
-                    cache.give_back(slot)
-                    continue
-                job.advance(cache, slot)
-                job.wanted += 1
-                tokens, pairs = tokens + 1, pairs + len(job.ids)
-                self._append(job, token, logprob)
-        self.usage.flops += self._model.footprint.flops(tokens, pairs, tokens)
+    def _burst(self, jobs: Sequence[Job], paused: Collection[Request]) -> bool:
+        """Whether any job was left to decode, once there was room."""
+        cache, decoding = self.cache, [job for job in jobs if job.only_decodes][:MAX_DECODE_ROWS]
+        steps = min(_BURST_STEPS, max((job.params.max_tokens - len(job.logprobs) for job in decoding), default=0))
+        preempt(decoding, steps, jobs, cache, paused)
+        # Those with a common start side by side.
+        decoding = sorted((job for job in decoding if job.path), key=lambda job: job.path.slots.tobytes())
+        if not decoding:
+            return False
+        if not self._decoder or self._decoder.paths != self._model.fast.on:
+            self._decoder = graphs.Decoder(self._model)
+        spare, pages = cache.reserve([job.path for job in decoding], steps)
+        paths, ids = [np.array(job.path.slots) for job in decoding], [job.ids[-1] for job in decoding]
+        results = self._decoder.burst(cache.tensors(), paths, ids, [job.params for job in decoding], spare)
+        try:
+            for slots, step in zip(spare.T, results, strict=True):
+                if step.experts is not None:
+                    cache.store_experts(slots, tidy(step.experts))
+                for job, token, logprob in zip(decoding, step.tokens, step.logprobs, strict=True):
+                    if not job.ended_by:  # the GPU goes on regardless
+                        self._append(job, token, logprob)
+        finally:
+            for job, own in zip(decoding, pages, strict=True):
+                self._settle(job, own)
+        return True
+
+    def _settle(self, job: Job, pages: Sequence[int]) -> None:
+        """Enters the tokens that a burst has read into the cache's tree."""
+        read = job.ids[len(job.path) : -1]
+        self.cache.append(job.path, read, pages)
+        job.wanted += len(read)
+        pairs = sum(range(len(job.ids) - len(read), len(job.ids)))
+        self.usage.flops += self._model.footprint.flops(len(read), pairs, len(read))
+        if job.ended_by:
+            job.note_route(self.cache)
 
     def _sample(self, jobs: Sequence[Job], logits: Tensor) -> None:
         model, params = self._model, [job.params for job in jobs]
-        temperatures = [each.temperature or 1.0 for each in params]
-        tempered = 1.0 if set(temperatures) == {1.0} else torch.tensor(temperatures, device=model.device)[:, None]
-        logprobs = policy_logprobs(logits, model.vocabulary, tempered)
-        weights = logprobs.exp()
-        for row, each in enumerate(params):
-            if each.temperature == 0 or each.top_k or each.top_p < 1:
-                weights[row] = truncated(weights[row], each.top_k if each.temperature else 1, each.top_p)
-        tokens = draw(
-            weights, model.tensor([each.seed for each in params]), model.tensor([len(job.ids) for job in jobs])
-        )
-        chosen = logprobs.gather(1, tokens[:, None])[:, 0]
-        for job, token, logprob in zip(jobs, tokens.tolist(), chosen.tolist(), strict=True):
+        positions = model.tensor([len(job.ids) for job in jobs])
+        tokens, logprobs = choose(model, logits, RowParams.of(params, model.device), positions, any_truncates(params))
+        for job, token, logprob in zip(jobs, tokens.tolist(), logprobs.tolist(), strict=True):
             self._append(job, token, logprob)
+            if job.ended_by:
+                job.note_route(self.cache)
 
     def _append(self, job: Job, token: int, logprob: float) -> None:
         if not math.isfinite(logprob):
@@ -158,8 +198,6 @@ class Engine:
         elif len(job.logprobs) == params.max_tokens:
             job.ended_by = "length"
         job.is_noted = False
-        if job.ended_by:
-            job.note_route(self.cache)
 
     def _may_end_one_of(self, token: int, stops: Sequence[str]) -> bool:
         # Decoded alone, a token may lose a space, or be part of a character.
@@ -188,8 +226,3 @@ class Engine:
             job.top_logprobs.append(values[: job.params.top_k])
             if len(job.logprobs) == len(job.targets):
                 job.ended_by = "length"
-
-
-def _only_decodes(job: Job) -> bool:
-    is_plain = not job.targets and not job.params.top_k and job.params.top_p == 1
-    return is_plain and bool(job.logprobs) and len(job.slots) == len(job.ids) - 1

@@ -1,9 +1,18 @@
 """One member of a pool of samplers, and how new weights get to it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from strop.sampling.sampler import Generation, Params, Scores, Usage
+
+
+@dataclass(frozen=True)
+class Stay:
+    """An episode's time on one replica, which can then keep room in its KV cache for all of its turns."""
+
+    key: str
+    most_sampled: int
 
 
 class Replica(Protocol):
@@ -13,9 +22,11 @@ class Replica(Protocol):
     shares_device: bool
     """With a learner, so that it has to rest while that trains."""
 
-    async def generate(self, ids: Sequence[int], params: Params) -> Generation:
+    async def generate(self, ids: Sequence[int], params: Params, stay: Stay | None = None) -> Generation:
         """It may stop short, even at no token. It then says `length`."""
         ...
+
+    async def end_stay(self, stay: Stay) -> None: ...
 
     async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores: ...
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import uuid
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,7 +11,7 @@ from functools import partial
 from typing import Any, Literal, TypeVar
 
 from strop.errors import Outage, RunError
-from strop.sampling.replica import Replica
+from strop.sampling.replica import Replica, Stay
 from strop.sampling.sampler import Decode, Generate, Generation, Params, Scores
 
 log = logging.getLogger(__name__)
@@ -37,7 +38,10 @@ class _Member:
 
 @dataclass
 class _Session:
+    most_sampled: int
     home: _Member | None = None
+    stay: Stay | None = None
+    """On its home, once it has sampled there."""
 
 
 class Router:
@@ -50,6 +54,7 @@ class Router:
         self._has_members = asyncio.Event()
         self._failure: RunError | None = None
         self._last_loss = ""
+        self._farewells: set[asyncio.Task[None]] = set()
 
     def set_members(self, replicas: Sequence[Replica], resting: Collection[str], failure: RunError | None) -> None:
         """With a `failure`, no replica will ever come."""
@@ -80,22 +85,22 @@ class Router:
 
     @contextlib.contextmanager
     def session(self, most_sampled: int) -> Iterator[Generate]:
-        """An episode stays on its replica, which has its history cached."""
-        with self._session() as session:
+        """An episode stays on its replica, which has its history cached, and keeps room for it."""
+        with self._session(most_sampled) as session:
             yield partial(self._generate, session)
 
     async def generate(self, ids: Sequence[int], params: Params) -> Generation:
-        with self._session() as session:
+        with self._session(params.max_tokens) as session:
             return await self._generate(session, ids, params)
 
     async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
-        with self._session() as session:
+        with self._session(0) as session:
             return await self._ask(session, ids, lambda replica: replica.score(ids, start, top_k))
 
     @contextlib.contextmanager
-    def _session(self) -> Iterator[_Session]:
+    def _session(self, most_sampled: int) -> Iterator[_Session]:
         try:
-            yield (session := _Session())
+            yield (session := _Session(most_sampled))
         finally:
             self._move(session, None)
 
@@ -105,12 +110,18 @@ class Router:
             # A replica might start its random numbers again.
             seed = (params.seed + len(turn.ids) * 0x9E3779B97F4A7C15) % 2**63
             own, context = replace(params, max_tokens=min(left, _STRETCH_TOKENS), seed=seed), [*ids, *turn.ids]
-            more = await self._ask(session, context, lambda replica: replica.generate(context, own))  # noqa: B023
+            more = await self._ask(session, context, partial(self._stretch, session, context, own))
             known, turn = len(turn.ids), turn.then(more)
             size, ended_by = self._end_of(turn.ids, known, params)
             routes = tuple(route[: len(ids) + size - 1] for route in turn.routes)
             turn = Generation(turn.ids[:size], turn.logprobs[:size], turn.versions[:size], ended_by, routes)
         return turn
+
+    def _stretch(
+        self, session: _Session, ids: Sequence[int], params: Params, replica: Replica
+    ) -> Awaitable[Generation]:
+        session.stay = session.stay or Stay(uuid.uuid4().hex, session.most_sampled)
+        return replica.generate(ids, params, session.stay)
 
     def _end_of(
         self, ids: tuple[int, ...], known: int, params: Params
@@ -179,4 +190,12 @@ class Router:
             if member:
                 member.load += change
                 self._load += change
-        session.home = home
+        if session.home and session.stay and not session.home.is_lost:
+            self._farewells.add(task := asyncio.create_task(_end_stay(session.home.replica, session.stay)))
+            task.add_done_callback(self._farewells.discard)
+        session.home, session.stay = home, None
+
+
+async def _end_stay(replica: Replica, stay: Stay) -> None:
+    with contextlib.suppress(Outage):  # its next check notices that
+        await replica.end_stay(stay)

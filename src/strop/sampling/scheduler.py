@@ -1,6 +1,5 @@
-"""Decides which tokens the next pass computes. It needs no model."""
+"""Decides which tokens are computed next, and who gives way when the KV cache is full. It needs no model."""
 
-from array import array
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
@@ -8,37 +7,38 @@ from itertools import chain
 import numpy as np
 
 from strop.models.attention.layout import Branch
-from strop.sampling.cache import Node, PrefixCache
+from strop.sampling.cache import Path, PrefixCache
 
-# A new request leaves this many tokens of room to each running one, or it would soon be pushed out again.
+# A new request leaves at least this many tokens of room to each running one, or it would soon be pushed out again.
 _HEADROOM = 16
 
 
 @dataclass(eq=False)
 class Request:
+    """A sequence whose tokens are to be computed."""
+
     ids: list[int]
     wanted: int
     """The first token whose output is still needed. Those before it may come from the cache."""
-    tip: Node | None = None
-    slots: "array[int]" = field(default_factory=lambda: array("q"))
-    """Of the tokens that it holds in the cache."""
+    path: Path = field(default_factory=Path)
+    """The tokens that it holds in the cache."""
     known: int = 0
     """How many of its tokens it, or its episode, has held before."""
 
-    def advance(self, cache: PrefixCache, filled: int | None = None) -> Node:
-        tip = self.tip = cache.enter(self.tip or cache.root, self.ids[len(self.slots)], filled)
-        self.slots.append(tip.slot)
-        return tip
+    @property
+    def missing(self) -> int:
+        return len(self.ids) - len(self.path)
 
     def release(self, cache: PrefixCache) -> None:
-        self.known = max(self.known, len(self.slots))
-        if self.tip:
-            cache.release(self.tip)
-        self.tip, self.slots = None, array("q")
+        self.known = max(self.known, len(self.path))
+        cache.release(self.path)
+        self.path = Path()
 
 
 @dataclass
 class Pass:
+    """One forward pass over the cache."""
+
     ids: list[int] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
     branches: list[Branch] = field(default_factory=list)
@@ -48,51 +48,73 @@ class Pass:
 
 
 def schedule(
-    requests: Sequence[Request], cache: PrefixCache, max_tokens: int, paused: Collection[Request] = ()
+    requests: Sequence[Request],
+    cache: PrefixCache,
+    max_tokens: int,
+    paused: Collection[Request] = (),
+    decoding: int = 0,
 ) -> Pass:
-    """Serves requests in order. When the cache is full, paused ones and then the last ones give way."""
-    batch = Pass()
-    row_of: dict[Node, int] = {}
+    """Serves requests in order. When the cache is full, paused ones and then the last ones give way.
+
+    `decoding` counts requests that go on outside this pass. They keep their tokens, and room to grow.
+    """
+    batch, row_of, is_full = Pass(), dict[int, int](), False
     for place, request in enumerate(requests):
-        budget = max_tokens - len(batch.ids)
+        budget, is_new = max_tokens - len(batch.ids), not request.path
         if not budget:
             break
-        is_new = request.tip is None
-        later = chain(paused, map(requests.__getitem__, range(len(requests) - 1, place, -1)))
+        if is_new and is_full:  # it must not overtake an older one that waits for room
+            continue
         rows = reuse(request, cache, row_of)
-        missing = len(request.ids) - len(request.slots)
-        if is_new and place and missing + _HEADROOM * place > cache.room:
+        headroom = (place + decoding) * max(_HEADROOM, cache.page_size)
+        if is_new and headroom and request.missing + headroom > cache.room:
             request.release(cache)
-            break
-        count = min(missing, budget)
-        while count > cache.room and (last := next(later, None)):
+            is_full = True
+            continue
+        start, count = len(request.path), min(request.missing, budget)
+        later = chain(paused, map(requests.__getitem__, range(len(requests) - 1, place, -1)))
+        while count > cache.room_after(request.path) and (last := next(later, None)):
             last.release(cache)
-        if count := min(count, cache.room):
-            batch.recomputed += max(min(count, request.known - len(request.slots)), 0)
-            for index in range(len(request.slots), len(request.slots) + count):
-                node = request.advance(cache)
-                row_of[node] = len(batch.ids)
-                batch.ids.append(node.token)
-                batch.slots.append(node.slot)
-                if index >= request.wanted:
-                    rows.append(row_of[node])
-            batch.branches.append(Branch(np.array(request.slots), count, request.ids))
+        cache.extend(request.path, request.ids, start + count)
+        if slots := request.path.slots[start:].tolist():
+            own_rows = range(len(batch.ids), len(batch.ids) + len(slots))
+            row_of.update(zip(slots, own_rows, strict=True))
+            rows += own_rows[max(request.wanted - start, 0) :]
+            batch.ids += request.ids[start : start + len(slots)]
+            batch.slots += slots
+            batch.branches.append(Branch(np.array(request.path.slots), len(slots), request.ids))
+            batch.recomputed += max(min(len(slots), request.known - start), 0)
         if rows:
             batch.outputs[request] = rows
             request.wanted += len(rows)
     return batch
 
 
-def reuse(request: Request, cache: PrefixCache, row_of: dict[Node, int]) -> list[int]:
+def reuse(request: Request, cache: PrefixCache, row_of: dict[int, int]) -> list[int]:
     """Moves past tokens that are cached or already in this pass. Returns the wanted rows among the latter."""
-    node, known, usable = request.tip or cache.root, 0, 0
-    for index in range(len(request.slots), len(request.ids)):
-        if not (child := node.children.get(request.ids[index])) or (index >= request.wanted and child not in row_of):
-            break
-        node, known = child, known + 1
-        if cache.states is None or node in row_of or node.slot in cache.states:
-            usable = known
-    nodes = [request.advance(cache) for _ in range(usable)]
-    if nodes and cache.states and (slot := nodes[-1].slot) in cache.states:
-        cache.states[slot] = cache.states.pop(slot)  # the longest unused goes first
-    return [row_of[node] for index, node in enumerate(nodes, len(request.slots) - usable) if index >= request.wanted]
+    runs, start = cache.match(request.path, request.ids, len(request.ids)), len(request.path)
+    slots = list(chain.from_iterable(range(page.first_slot + low, page.first_slot + high) for page, low, high in runs))
+    unwanted = usable = min(max(request.wanted - start, 0), len(slots))
+    while usable < len(slots) and slots[usable] in row_of:
+        usable += 1
+    if cache.states is not None:
+        while usable and slots[usable - 1] not in row_of and slots[usable - 1] not in cache.states:
+            usable -= 1
+        if usable and (slot := slots[usable - 1]) in cache.states:
+            cache.states[slot] = cache.states.pop(slot)  # the longest unused goes first
+    cache.follow(request.path, runs, usable)
+    return [row_of[slot] for slot in slots[unwanted:usable]]
+
+
+def preempt(
+    decoding: Sequence[Request],
+    steps: int,
+    requests: Sequence[Request],
+    cache: PrefixCache,
+    paused: Collection[Request],
+) -> None:
+    """Makes room for `steps` tokens of each that is `decoding`. Paused requests give way, and then the last ones."""
+    for victim in chain(paused, reversed(requests)):
+        if cache.needs([request.path for request in decoding if request.path], steps) <= cache.room:
+            return
+        victim.release(cache)

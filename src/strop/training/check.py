@@ -9,6 +9,7 @@ from strop.data.conversations import Conversation
 from strop.data.tasks import Tasks
 from strop.episodes.episode import Episode
 from strop.errors import InputError, Outage, RunError
+from strop.models.cards import Card
 from strop.runs.trackers import check_installed
 from strop.sampling.sampler import Generate, Generation, Params
 from strop.training import probe, stopping
@@ -34,9 +35,9 @@ class _Scripted:
         return contextlib.nullcontext(self.generate)
 
 
-def check(recipe: Recipe) -> None:
+def check(recipe: Recipe, gpu: str | None = None) -> None:
     with Display().open():
-        setup = Setup(recipe)
+        setup = Setup(recipe, gpu=Card.named(gpu) if gpu is not None else None)
         setup.get_ready_to_train()
         train, held_out = load_split(setup, "train"), load_split(setup, "eval")
         show_plan(setup, train, held_out, for_evaluation(held_out, recipe.eval.max_tasks))

@@ -82,7 +82,9 @@ class ClusterParts(Parts):
             await worker.make(_WORLD.name, Device.world, DEVICE, meeting, number, settings)
 
         await together(map(join, range(cluster.learners), self._learners))
-        self._dtype, self._peak_of_one = await self._learners[0].call(DEVICE.name, "measure", self._recipe.model.dtype)
+        card, self._peak_of_one = await self._learners[0].call(DEVICE.name, "measure", self._recipe.model.dtype)
+        self._memory = replace(self._memory, card=card)
+        self._memory.require_fit()
 
     async def _equip(self, worker: RayHandle) -> RayHandle:
         await worker.make(
@@ -119,11 +121,9 @@ class ClusterParts(Parts):
 
     def _learner(self, kind: type[Model], trained: Path | None) -> Learner:
         part, settings, setup = kind.__name__, self._recipe.learner, self._setup
-        copies = self._colocates + bool(setup.algorithm.kl_weight and not self._cluster.scorers)
-        frozen, both = copies * setup.footprint.parameters * self._dtype.itemsize, setup.algorithm.credit == "gae"
 
         async def make(worker: RayHandle) -> tuple[int, int]:
-            await worker.make("unsharded", Device.to_shard, DEVICE, setup.job, kind, trained, frozen, both)
+            await worker.make("unsharded", Device.to_shard, DEVICE, kind, setup.model, trained, self._memory.budget)
             await worker.make(part, setup.backend, Part("unsharded"), settings, *self._learning, _WORLD)
             return await worker.call(part, "place")  # type: ignore[no-any-return]
 
@@ -147,19 +147,16 @@ class ClusterParts(Parts):
     def _makers(self, make_at: Any) -> dict[str, Maker]:
         """`make_at` takes a learner's number, or else None and whether its own worker may come late."""
         cluster = self._cluster
-        beside = {f"learner {rank}": partial(make_at, rank) for rank in range(cluster.learners * self._colocates)}
+        beside = {f"learner {rank}": partial(make_at, rank) for rank in range(cluster.learners * cluster.colocates)}
         return beside | {
             f"sampler {number}": partial(make_at, None, number >= (cluster.min_samplers or cluster.samplers))
             for number in range(cluster.samplers)
         }
 
     @property
-    def _colocates(self) -> bool:
-        return not self._cluster.samplers if self._cluster.colocate is None else self._cluster.colocate
-
-    @property
     def _least_replicas(self) -> int | None:
-        return self._cluster.min_samplers and self._cluster.min_samplers + self._cluster.learners * self._colocates
+        cluster = self._cluster
+        return cluster.min_samplers and cluster.min_samplers + cluster.learners * cluster.colocates
 
     async def _worker_at(self, rank: int | None, role: Role, may_come_late: bool = False) -> RayHandle:
         if rank is None:
@@ -174,7 +171,8 @@ class ClusterParts(Parts):
         worker, setup = await self._worker_at(rank, "samplers", may_come_late), self._setup
         if rank is None:
             await self._equip(worker)
-        await worker.make(SAMPLED_MODEL.name, Device.frozen, DEVICE, setup.model)
+        memory = None if rank is None else self._memory.beside_the_learner
+        await worker.make(SAMPLED_MODEL.name, Device.frozen, DEVICE, setup.model, self._context_tokens, memory)
         await worker.make(
             "replica", Device.replica, DEVICE, SAMPLED_MODEL, setup.chat.codec, self._recipe.sampler, rank is not None
         )

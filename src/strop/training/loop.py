@@ -17,7 +17,7 @@ from strop.runs.folder import Metrics, RunFolder
 from strop.training.flight import Flight
 from strop.training.health import Health
 from strop.training.rollout import Rollout
-from strop.training.summary import Groups, flat, is_tied, summarize_costs, summarize_step
+from strop.training.summary import Groups, flat, is_tied, summarize_costs, summarize_memory, summarize_step
 from strop.training.update import Updater
 from strop.workers.tasks import closed_in_a_thread, to_the_end
 
@@ -98,6 +98,7 @@ class Loop:
     async def _learn(self, groups: Groups, dropped: Groups, probes: Sequence[Episode], started: float) -> None:
         self._display.begin("training")
         usage = await self._rollout.sampler.release(until_update=True)
+        while_sampling = await self._updater.peak_memory()
         sampled, step, settings = time.perf_counter(), self.progress.step + 1, self._recipe.train
         learnt = await self._updater.step(groups, step, settings.rate(step, self._last_step), probes)
         trained = time.perf_counter()
@@ -108,6 +109,7 @@ class Loop:
         line = {"step": step} | summarize_step(groups, dropped, is_graded) | learnt
         times = sampled - started, trained - sampled, time.perf_counter() - started
         line |= summarize_costs(*times, usage, learnt["flops/train"], self._peak_flops)
+        line |= summarize_memory(while_sampling, await self._updater.peak_memory())
         self._folder.append_metrics(line)
         used = self.progress.after(group[0].group for group in (*groups, *dropped))
         self.progress = replace(used, kl_weight=self._updater.kl_weight)

@@ -4,9 +4,12 @@ import contextlib
 import shutil
 import tempfile
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from strop.agents.runner import Plays
 from strop.durable import PARTIAL, writing
@@ -16,8 +19,9 @@ from strop.learning.learner import Batch, Learner
 from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam
 from strop.models import experts, files
-from strop.models.hardware import peak_flops
-from strop.models.model import Model, device_thread
+from strop.models.footprint import Footprint
+from strop.models.hardware import device_thread, peak_flops, run_on
+from strop.models.model import Model
 from strop.models.settings import ModelSettings
 from strop.models.values import ValueModel
 from strop.runs.checkpoints import Checkpoint
@@ -41,7 +45,7 @@ _PROBE = "A shop sold 417 apples on Monday and 286 on Tuesday, so it sold 703 in
 class Parts:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._recipe, self._thread = setup, setup.recipe, device_thread(setup.device)
-        self._dtype = setup.dtype
+        self._memory = setup.memory
         self._stack = contextlib.ExitStack()
         self._pools: list[Pool] = []
         self._standalone: list[Sampler] = []
@@ -49,7 +53,11 @@ class Parts:
 
     @property
     def peak_flops(self) -> float:
-        return peak_flops(self._setup.device, self._dtype)
+        return run_on(self._thread, peak_flops, self._setup.device, self._dtype)
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return self._memory.card.dtype_for(self._recipe.model.dtype)
 
     def close(self) -> None:
         self._stack.close()
@@ -78,6 +86,7 @@ class Parts:
     def for_evaluation(self, checkpoint: Checkpoint | None) -> tuple[Sampler, Any]:
         """A sampler, and the weights to give it. One that is elsewhere needs a learner to be checked against."""
         setup, trained = self._setup, checkpoint.model if checkpoint else None
+        self._memory.require_fit()
         if self._recipe.cluster or self._recipe.sampler.use != "embedded":
             learner = self._learner(Model, trained)
             return self._sampler(learner), learner.weights()
@@ -96,20 +105,24 @@ class Parts:
     def _reference(self, policy: Learner) -> Sampler:
         if not self._recipe.model.lora:
             return self._scorer(self._setup.model.path)
-        return scoring_sampler(policy.weights().without_adapter(), self._recipe.sampler, self._context_tokens)
+        return scoring_sampler(policy.weights().without_adapter(), self._recipe.sampler)
 
     def _scorer(self, path: str) -> Sampler:
-        return scoring_sampler(self._frozen(path), self._recipe.sampler, self._context_tokens)
+        return scoring_sampler(self._frozen(path), self._recipe.sampler)
 
     def _own(self, kind: type[Model], trained: Path | None, learns: bool = True) -> Model:
-        setup = self._setup
-        options = {"trained": trained, "learns": learns, "seed": self._recipe.seed, "footprint": setup.footprint}
-        return kind(setup.model, setup.device, setup.vocabulary, thread=self._thread, **options)  # type: ignore[arg-type]
+        options = {"trained": trained, "learns": learns, "seed": self._recipe.seed}
+        return self._load(kind, self._setup.model, memory=self._memory.budget, **options)
 
     def _frozen(self, path: str) -> Model:
-        setup = self._setup
-        footprint = setup.footprint if path == setup.model.path else None
-        return Model(self._unadapted(path), setup.device, setup.vocabulary, footprint=footprint, thread=self._thread)
+        """The policy's budget has counted its weights."""
+        settings = self._unadapted(path)
+        footprint = Footprint.of(files.load_config(path), settings, self._dtype)
+        return self._load(Model, settings, memory=replace(self._memory.budget, footprint=footprint))
+
+    def _load(self, kind: type[Model], settings: ModelSettings, **options: Any) -> Model:
+        device, vocabulary = self._setup.device, self._setup.vocabulary
+        return run_on(self._thread, kind, settings, device, vocabulary, thread=self._thread, **options)
 
     def _unadapted(self, path: str) -> ModelSettings:
         return self._setup.model.model_copy(update={"path": path, "lora": None})
@@ -129,6 +142,7 @@ class Parts:
         async def start(url: str | None, shares_device: bool, where: Any = None) -> Replica:
             gpus = cluster.gpus_per_sampler if cluster and not shares_device else 1
             served = self._served(setup.model.path, lora_rank=lora and lora.rank, gpus=gpus, route_shape=route_shape)
+            served = replace(served, memory_share=self._memory.server_share) if shares_device else served
             path = setup.model.path if lora else str(courier.first)
             return await self._start_server(where, settings, served, url, path, shares_device)
 
@@ -167,6 +181,7 @@ class Parts:
         async def of_learner(ids: Sequence[int]) -> list[float]:
             segments = [Segment(None, "prompt", tuple(ids[:1])), Segment(0, "demonstration", tuple(ids[1:]))]
             output = await policy.forward(Batch([Episode({}, segments=segments)]), ["raw_logprob"])
+            await policy.release()  # a server on its GPU is about to wake up
             return output.values["raw_logprob"].tolist()
 
         ids = [*self._setup.chat.codec.encode(_PROBE), 1, 0]  # a toy tokenizer may know none of its words

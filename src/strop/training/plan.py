@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from strop.data.tasks import Task, Tasks
-from strop.learning.passes import micro_batch_sizes, recomputes
-from strop.sampling.embedded import cache_capacity
 from strop.training.flight import tasks_ahead
+from strop.training.memory_plan import gigabytes
 from strop.training.setup import Setup
 
 log = logging.getLogger(__name__)
@@ -19,19 +18,21 @@ log = logging.getLogger(__name__)
 def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[Task]) -> None:
     recipe, rules = setup.recipe, setup.rules
     settings, samples = recipe.train, recipe.samples_per_task
-    total, trained = setup.footprint.parameters, setup.footprint.trained
+    memory = setup.memory
+    total, trained = memory.footprint.parameters, memory.footprint.trained
     tasks = settings.tasks_left(len(train.all))
     episodes, updates = settings.tasks_per_step * samples, settings.updates_per_step
     per_update = " or ".join(map(str, sorted({episodes // updates, math.ceil(episodes / updates)})))
-    memory, available = _memory(setup), setup.footprint.memory
+    phases = _peaks(setup) if setup.knows_card else {}
     checkpoint = 12 * trained * _learners(setup)  # the weights and Adam's two moments, in fp32
     disk = checkpoint * (settings.keep_checkpoints + 1)  # a new one is written before an old one goes
     free = shutil.disk_usage(next(each for each in Path(recipe.output, "x").parents if each.exists())).free
     tools = setup.runner.toolbox.chosen(None)
+    dtype = str(memory.card.dtype_for(recipe.model.dtype)).removeprefix("torch.")
     no_tools = "none" if recipe.agent.is_built_in else "none, or the agent's own"
     plan = {
-        "model": f"{setup.model.path}: {total:,} parameters, {'all' if trained == total else f'{trained:,}'} trained, "
-        f"{str(setup.dtype).removeprefix('torch.')} on {setup.device}",
+        "model": f"{setup.model.path}: {total:,} parameters, {'all' if trained == total else f'{trained:,}'} trained"
+        + (f", {dtype} on {memory.card.name}" if setup.knows_card else ""),
         "data": f"{len(train.all):,} training rows; evaluation on {len(evaluated):,} of {len(held_out.all):,}; "
         f"{'conversations' if recipe.algorithm.is_supervised else 'prompts'} of up to {setup.longest_prompt:,} tokens",
         "tools": f"{', '.join(tools)} ({setup.chat.format} format)" if tools else no_tools,
@@ -45,9 +46,8 @@ def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[T
         * (settings.epochs_per_step > 1),
         "run": f"{math.ceil(tasks / settings.tasks_per_step):,} steps, {tasks / len(train.all):.2f} epochs, "
         f"into {recipe.output}",
-        "memory": f"up to about {_gb(sum(memory.values()))} of {_gb(available)}: "
-        + ", ".join(f"{name} {_gb(size)}" for name, size in memory.items()),
-        "disk": f"{_gb(checkpoint)} a checkpoint, {_gb(disk)} at most, of {_gb(free)} free",
+        "memory": _describe_memory(setup, phases),
+        "disk": f"{gigabytes(checkpoint)} a checkpoint, {gigabytes(disk)} at most, of {gigabytes(free)} free",
     }
     if recipe.algorithm.is_supervised:
         plan["step"] = f"{episodes} conversations, " + plan["step"].partition(", ")[2]
@@ -57,16 +57,12 @@ def show_plan(setup: Setup, train: Tasks, held_out: Tasks, evaluated: Sequence[T
             f"{recipe.sampler.use}, {'already running' if recipe.sampler.is_running else 'started for the run'}"
         )
     if cluster := recipe.cluster:
-        held = setup.backend.bytes_held(setup.job, setup.footprint) * _learners(setup)
-        plan["model"] = plan["model"].rpartition(", ")[0]
-        plan["memory"] = f"{_gb(held)} of weights and optimizer on each learner"
         plan["cluster"] = (
             f"{cluster.learners} {recipe.learner.use} learner(s) and {cluster.samplers} sampler(s), "
             f"on {cluster.address or 'this machine'}"
         )
     log.info("\n".join(f"{name:8}{text}" for name, text in plan.items()))
-    if sum(memory.values()) > available and not cluster:
-        log.warning("This may not fit in memory. `model.lora` and `learner.micro_batch_tokens` lower the need.")
+    memory.warn_if_tight(phases)
     if disk > free:
         log.warning("The checkpoints may not fit on the disk. Lower `train.keep_checkpoints`, or change `output`.")
     for split in (train, held_out):
@@ -96,24 +92,27 @@ def _learners(setup: Setup) -> int:
     return 2 if setup.algorithm.credit == "gae" else 1
 
 
-def _memory(setup: Setup) -> dict[str, int]:
-    """In bytes, if every episode runs to its limits and nothing is shared."""
-    recipe, rules, footprint = setup.recipe, setup.rules, setup.footprint
+def _peaks(setup: Setup) -> dict[str, dict[str, int]]:
+    """If every episode runs to its limits and nothing is shared."""
+    recipe, rules = setup.recipe, setup.rules
     sampled = 0 if recipe.algorithm.is_supervised else rules.most_sampled
     longest, tasks = min(rules.max_context_tokens, setup.longest_prompt + sampled), recipe.train.tasks_per_step
-    step_tokens = tasks * recipe.samples_per_task * longest
+    if recipe.tools or recipe.user or not recipe.agent.is_built_in:  # what they add has no bound but the context
+        longest = rules.max_context_tokens if sampled else longest
     played_tokens = (tasks + tasks_ahead(tasks, recipe.rollout.max_lag)) * recipe.samples_per_task * longest
-    pass_tokens = min(max(micro_batch_sizes(recipe.learner, footprint)[-1], longest), step_tokens)
-    recomputed = recomputes(recipe.learner, pass_tokens, footprint)
-    activations = pass_tokens * (footprint.recomputed_per_token if recomputed else footprint.activations_per_token)
-    cache = min(played_tokens, cache_capacity(recipe.sampler, footprint)) * footprint.cache_per_token
-    return {
-        "weights": footprint.weights,
-        **({"other models": footprint.other_models} if footprint.other_models else {}),
-        "optimizer": footprint.optimizer,
-        "activations or cache": max(activations, cache),
-    }
+    return setup.memory.peak(played_tokens, longest, tasks * recipe.samples_per_task * longest)
 
 
-def _gb(size: float) -> str:
-    return f"{size / 1e9:,.1f} GB"
+def _describe_memory(setup: Setup, phases: dict[str, dict[str, int]]) -> str:
+    memory = setup.memory
+    if not phases:
+        state = gigabytes(memory.budget.state)
+        return f"about {state} of weights and optimizer on each learner. For the rest: strop check --gpu NAME"
+    most = max(sum(parts.values()) for parts in phases.values())
+    lines = [f"up to about {gigabytes(most)} of {gigabytes(memory.card.memory)}"]
+    lines[0] += " on each learner" if setup.recipe.cluster else ""
+    for phase, parts in phases.items():
+        lines.append(f"{phase}: " + ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items()))
+    if memory.host_bytes and not memory.card.is_cpu:
+        lines.append(f"main memory: {gigabytes(memory.host_bytes)}")
+    return "\n          ".join(lines)

@@ -159,7 +159,7 @@ class Recipe(Settings):
         if not cluster:
             if "use" in learner.changed():
                 yield f"learner: {learner.use} runs on ranks. Set cluster.learners, or learner=native"
-            for key in sorted(learner.changed() - {"micro_batch_tokens", "activation_checkpointing"}):
+            for key in sorted(learner.changed() - {"micro_batch_tokens", "activation_checkpointing", "offload"}):
                 yield f"learner.{key} has no effect without `cluster`. For one rank, add `cluster: {{}}`"
             return
         if cluster.learners % (learner.shard_ranks or 1):

@@ -19,7 +19,8 @@ from strop.errors import InputError
 from strop.learning.backends import find_backend
 from strop.learning.rank import Job, Rank
 from strop.models import files
-from strop.models.hardware import Footprint, choose_device, choose_dtype
+from strop.models.cards import Card
+from strop.models.hardware import choose_device
 from strop.models.processor import Processor
 from strop.rewards.grader import Grader
 from strop.rewards.reward import Context
@@ -29,6 +30,7 @@ from strop.sampling.embedded import cache_capacity
 from strop.sampling.sampler import Params, ScorerSettings
 from strop.services.services import Services
 from strop.tools.toolbox import Toolbox
+from strop.training.memory_plan import MemoryPlan
 from strop.training.recipe import Recipe
 from strop.training.teachers import Teachers
 
@@ -36,8 +38,8 @@ _DEFAULT_CONTEXT_TOKENS = 4096
 
 
 class Setup:
-    def __init__(self, recipe: Recipe, run: RunFolder | None = None) -> None:
-        """`run` is the folder that is to be trained in, or evaluated."""
+    def __init__(self, recipe: Recipe, run: RunFolder | None = None, gpu: Card | None = None) -> None:
+        """`run` is the folder that is to be trained in, or evaluated. With `gpu`, it only plans for that card."""
         self.recipe = recipe
         info = run.info() if run and run.exists else None
         today = datetime.fromisoformat(info["created"]).date() if info else datetime.now(UTC).date()
@@ -59,9 +61,10 @@ class Setup:
         self.model = recipe.model
         self._use_weights(str(pinned.resolve()) if pinned else checkpoints.weights_of(recipe.model.path))
         self._is_from_a_run = not pinned and self.model.path != recipe.model.path
-        self.device = choose_device("cpu" if recipe.cluster else recipe.device)
+        self.device = choose_device("cpu" if recipe.cluster or gpu else recipe.device)
         """This process's. On a cluster it holds no model."""
-        self.dtype = choose_dtype(recipe.model.dtype, self.device)
+        self.knows_card = bool(gpu) or not recipe.cluster
+        """That of a cluster is known only once its workers are placed."""
         self.config = files.load_config(self.model.path)
         if recipe.model.vision.changed() and self.config.model_type not in files.WITH_VISION:
             raise InputError(f"model.vision: strop gives no images to a {self.config.model_type} model")
@@ -69,7 +72,6 @@ class Setup:
         if self.config.model_type not in files.WITH_VISION and "images_field" not in recipe.data.changed():
             self.data = recipe.data.model_copy(update={"images_field": None})  # a field of that name may be anything
         self._eyes = self._find_eyes()
-        self.footprint = Footprint.of(self.config, recipe.model, self.device)
         self.tokenizer = files.load_tokenizer(self.model.path)
         self._today, self._chats = today, dict[tuple[bool, bool | None], Chat]()
         self.chat = self._chat_for(bool(recipe.tools) or not recipe.agent.is_built_in, None)
@@ -89,6 +91,9 @@ class Setup:
             raise InputError(f"model.rope_tokens must be at least the context's {self.rules.max_context_tokens:,}")
         if (recipe.agent.above_tokens or 0) >= self.rules.max_context_tokens:
             raise InputError(f"agent.above_tokens must be below the context's {self.rules.max_context_tokens:,} tokens")
+        card = gpu or Card.of(self.device)
+        self.memory = MemoryPlan(recipe, self.config, card, self.rules.max_context_tokens, learns=False)
+        self._check_cache_size()
         self.longest_prompt = 0
         constant = {"constant_tokens": recipe.algorithm.constant_tokens or self.rules.most_sampled}
         self.algorithm = recipe.algorithm.resolved(rollout.max_lag).model_copy(update=constant)
@@ -117,22 +122,24 @@ class Setup:
         return replace(self.rules, params=params)
 
     def get_ready_to_train(self) -> None:
-        """Checks what evaluation has no use for, and leaves the other models room in the device's memory."""
+        """Checks what evaluation has no use for, and that all of its models can fit the device."""
         recipe, toolbox, grader = self.recipe, self.runner.toolbox, self.runner.grader
         if recipe.sandbox.changed() and not (toolbox.services.has_sandboxes or grader.services.has_sandboxes):
             raise InputError("`sandbox` has settings, but no tool or reward of the recipe runs code in one")
         if recipe.eval.endpoint:
             raise InputError("eval.endpoint is for `strop eval`. Training evaluates the model that it trains.")
         check_own_code(self.algorithm)
-        own, frozen = self.footprint, self.model.model_copy(update={"lora": None})
-        sizes = [
-            Footprint.of(files.load_config(path), frozen, self.device).weights
-            for path in set(self.teachers.paths.values())
-            if not self.scorer_of(path)
-        ]
-        sizes += [own.weights] * bool(self.algorithm.kl_weight and not self.model.lora)
-        sizes += [own.weights + own.optimizer] * (self.algorithm.credit == "gae")
-        self.footprint = replace(own, other_models=sum(sizes))
+        teachers = [path for path in set(self.teachers.paths.values()) if not self.scorer_of(path)]
+        has_reference = bool(self.algorithm.kl_weight) and not self.scorer_of(self.model.path)
+        configs = tuple(map(files.load_config, teachers))
+        self.memory = replace(self.memory, learns=True, teachers=configs, has_reference=has_reference)
+        if recipe.cluster:
+            assert self.backend
+        self.require_fit()
+
+    def require_fit(self) -> None:
+        if self.knows_card:
+            self.memory.require_fit()
 
     def scorer_of(self, path: str) -> ScorerSettings | None:
         """The servers that have this teacher or reference, if any."""
@@ -191,9 +198,11 @@ class Setup:
         tokens = self.recipe.rollout.max_context_tokens or min(_DEFAULT_CONTEXT_TOKENS, most or _DEFAULT_CONTEXT_TOKENS)
         if most and tokens > most:
             raise InputError(f"rollout.max_context_tokens is {tokens:,}, and the model was made for at most {most:,}")
-        is_here = self.recipe.sampler.use == "embedded" and not self.recipe.cluster
-        if is_here and tokens > (capacity := cache_capacity(self.recipe.sampler, self.footprint)):
+        return tokens
+
+    def _check_cache_size(self) -> None:
+        sampler, tokens = self.recipe.sampler, self.rules.max_context_tokens
+        if sampler.cache_gb and self.knows_card and tokens > (capacity := cache_capacity(sampler, self.memory.budget)):
             raise InputError(
                 f"sampler.cache_gb holds {capacity:,} tokens, less than one context of {tokens:,}. Raise it."
             )
-        return tokens

@@ -83,6 +83,15 @@ def summarize_costs(
     }
 
 
+def summarize_memory(sampling: dict[str, int], training: dict[str, int]) -> Metrics:
+    """From the peaks of a step's two phases. A CPU has only that of main memory."""
+    sizes = {"host": training["host"]}
+    if "allocated" in training:
+        sizes |= {"rollout": sampling["allocated"], "train": training["allocated"]}
+        sizes["reserved"] = max(sampling["reserved"], training["reserved"])
+    return {f"memory/{name}_gb": size / 1e9 for name, size in sizes.items()}
+
+
 def summarize_evaluation(groups: Groups, pass_reward: float) -> Metrics:
     by_task = [values for group in groups if (values := rewards(group))]
     low, high = _interval(by_task)

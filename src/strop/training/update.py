@@ -73,6 +73,9 @@ class Updater:
     async def held_out_loss(self, episodes: Sequence[Episode]) -> Metrics:
         return {"loss": float(-(await self._policy.learner.forward(Batch(episodes))).values["logprob"].mean())}
 
+    async def peak_memory(self) -> dict[str, int]:
+        return await self._policy.learner.peak_memory()
+
     def weights(self) -> Any:
         return self._policy.learner.weights()
 

@@ -17,17 +17,22 @@ from strop.backends.megatron.network import Network
 from strop.backends.megatron.optimizer import DistributedAdam
 from strop.backends.megatron.weights import Link, links_of
 from strop.errors import InputError
+from strop.learning.learner import LearnerSettings
 from strop.learning.optimizer import MOMENTS, Adam, read_state
 from strop.learning.packing import MicroBatch
 from strop.learning.passes import recomputes
 from strop.learning.rank import Job, Rank
 from strop.learning.scoring import Scoring
+from strop.models.footprint import Footprint
 from strop.models.gathering import ABSENT
-from strop.models.hardware import Footprint
 
 
 class MegatronRank(Rank):
     check = staticmethod(configs.check)
+
+    @classmethod
+    def takes_fast_paths(cls, settings: LearnerSettings) -> bool:
+        return False
 
     @classmethod
     def bytes_held(cls, job: Job, footprint: Footprint) -> int:
@@ -40,7 +45,7 @@ class MegatronRank(Rank):
         own = (count - experts) / config.tensor_model_parallel_size + experts / configs.ranks_over_experts(config)
         shard = count * buffers.num_distributed_optimizer_instances / job.ranks
         # Bytes a parameter, in the order in which the strategies shard them: Adam's state, gradients, weights.
-        sizes = [footprint.optimizer / count - 4, 4, footprint.weights / count]
+        sizes = [footprint.optimizer / count, 4, footprint.weights / count]
         cut = 1 + configs.STRATEGIES.index(buffers.data_parallel_sharding_strategy) if buffers.use_megatron_fsdp else 1
         return int(shard * sum(sizes[:cut]) + own / config.pipeline_model_parallel_size * sum(sizes[cut:]))
 
@@ -50,7 +55,7 @@ class MegatronRank(Rank):
         config = configs.for_model(model.network.config, model.dtype, options)
         buffers = configs.for_buffers(options)
         self._form_groups(config, buffers)
-        self._seat, model.fast = parallel_state.get_data_parallel_rank(), False
+        self._seat = parallel_state.get_data_parallel_rank()
         network, whole = Network(config, model).to(model.device, model.dtype), model.named_parameters()
         self._shapes = {name: each.shape for name, each in whole.items()}
         self._own_shapes = {name: each.shape for name, each in network.named_parameters()}
@@ -85,7 +90,7 @@ class MegatronRank(Rank):
 
     def _pass_all(self, micro_batches: Sequence[MicroBatch], scoring: Scoring) -> None:
         # Ranks that swap tokens for their experts must all recompute, or none.
-        wanted = recomputes(self._settings, max(len(each.ids) for each in micro_batches), self._model.footprint)
+        wanted = recomputes(self._settings, max(len(each.ids) for each in micro_batches), self._model.memory)
         dist.all_reduce(recompute := torch.tensor(int(wanted and torch.is_grad_enabled())), dist.ReduceOp.MAX)
 
         def forward(remaining: Iterator[MicroBatch], wrapped: Any) -> tuple[Tensor, Any]:

@@ -5,17 +5,22 @@ the cost follows each one's own context. Blocks of about one shape are stacked i
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from itertools import compress
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
-from strop.models.attention.layout import Attend, Branch, Indices, depths
+from strop.models.attention.in_place import InPlace
+from strop.models.attention.layout import Attend, Branch, Compiled, Indices, depths
+from strop.models.memory import MAX_BLOCK_ROWS
 
 Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes a layer's number and its new keys and values, and returns all that paths may point to."""
@@ -37,7 +42,8 @@ class _Costs:
         return (rows + self.fetch) * keys
 
 
-_ON_CPU, _ON_ACCELERATOR = _Costs(2_500, 256, 4096), _Costs(500_000, 1024, 2**18)
+_ON_CPU, _ON_ACCELERATOR = _Costs(2_500, 256, 4096), _Costs(500_000, MAX_BLOCK_ROWS, 2**18)
+_ON_CUDA = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass
@@ -47,6 +53,7 @@ class _Block:
     """Sorted."""
     rows: int
     first_row: int
+    """Its rows follow one another."""
 
 
 class _Stack:
@@ -74,6 +81,16 @@ class _Stack:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, **more: Any
     ) -> Tensor:
+        if query.is_cpu:
+            return self._attend(query, key, value, window, scale, **more)
+        # The masks and the copied keys of all blocks are quadratic in the context, so backward makes them again.
+        attend = partial(checkpoint, use_reentrant=False) if torch.is_grad_enabled() else operator.call
+        output: Tensor = attend(self._attend, query, key, value, window, scale, **more)
+        return output
+
+    def _attend(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, **more: Any
+    ) -> Tensor:
         group = query.shape[1] // key.shape[1]
         # The heads that share a key become extra rows, so that it is read once for all of them.
         folded = query.view(self.count, self.height, key.shape[1], group, -1).transpose(1, 2).flatten(2, 3)
@@ -82,7 +99,9 @@ class _Stack:
         )
         mask = self._mask(window, group, query)
         attention = _by_hand if more else torch.nn.functional.scaled_dot_product_attention
-        output: Tensor = attention(folded, keys, values, mask, scale=scale, **more)
+        # Not cuDNN's, which makes a new plan for every shape.
+        with sdpa_kernel(_ON_CUDA) if query.is_cuda else contextlib.nullcontext():
+            output: Tensor = attention(folded, keys, values, mask, scale=scale, **more)
         return torch.unflatten(output, 2, (self.height, group)).transpose(1, 2).reshape(*query.shape[:2], -1)
 
     def _mask(self, window: int | None, group: int, like: Tensor) -> Tensor:
@@ -116,9 +135,12 @@ def _by_hand(
 class Blocks:
     """Without a store, paths point to the rows of the pass itself."""
 
-    compiled: Literal["no", "per_shape", "any_shape"] = "no"
+    compiled: Compiled = "no"
 
-    def __init__(self, branches: Sequence[Branch], device: torch.device, store: Store | None = None) -> None:
+    def __init__(
+        self, branches: Sequence[Branch], device: torch.device, store: Store | None = None, in_place: bool = False
+    ) -> None:
+        """With `in_place`, a branch of one row reads its keys without copying them."""
         self.branches, self._store = branches, store
         self.windows: set[int | None] = set()
         """Those that layers have asked for."""
@@ -127,8 +149,14 @@ class Blocks:
         self.is_plain = True
         """Whether all of them have asked for ordinary attention."""
         costs = _ON_CPU if device.type == "cpu" else _ON_ACCELERATOR
-        self._stacks = [_Stack(blocks, device) for blocks in _stacked(_blocks(branches, costs), costs)]
+        starts = np.cumsum([0, *(branch.rows for branch in branches)])[:-1]
+        alone = np.array([in_place and branch.rows == 1 for branch in branches])
+        blocks = _blocks(list(compress(branches, ~alone)), starts[~alone].tolist(), costs)
+        self._stacks: list[_Stack | InPlace] = [_Stack(stack, device) for stack in _stacked(blocks, costs)]
+        if alone.any():
+            self._stacks.append(InPlace(starts[alone], [branch.path for branch in compress(branches, alone)]))
         order = np.concatenate([stack.rows for stack in self._stacks])
+        self._is_in_order = len(self._stacks) == 1 and np.array_equal(order, np.arange(starts[-1] + branches[-1].rows))
         _, way_back = np.unique(order, return_index=True)
         self.positions, self._order, self._way_back = (
             torch.from_numpy(each).to(device) for each in (depths(branches), order, way_back)
@@ -145,27 +173,23 @@ class Blocks:
         self.is_plain &= not more and key.shape == value.shape
         if self._store:
             key, value = self._store(layer, key, value)
+        if self._is_in_order:
+            return self._stacks[0].attend(query.contiguous(), key, value, window, scale, **more)
         queries = query.index_select(0, self._order).split([len(stack.rows) for stack in self._stacks])
-        # Not cuDNN's, which makes a new plan for every shape.
-        with (
-            sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-            if query.is_cuda
-            else contextlib.nullcontext()
-        ):
-            outputs = [
-                stack.attend(own, key, value, window, scale, **more)
-                for stack, own in zip(self._stacks, queries, strict=True)
-            ]
+        outputs = [
+            stack.attend(own, key, value, window, scale, **more)
+            for stack, own in zip(self._stacks, queries, strict=True)
+        ]
         return torch.cat(outputs).index_select(0, self._way_back)
 
 
-def _blocks(branches: Sequence[Branch], costs: _Costs) -> list[_Block]:
+def _blocks(branches: Sequence[Branch], starts: Sequence[int], costs: _Costs) -> list[_Block]:
+    """`starts` has each branch's first row."""
     blocks: list[_Block] = []
-    row = 0
-    for branch in _cut(branches, costs.max_rows):
-        row += branch.rows
+    for branch, first_row in _cut(branches, starts, costs.max_rows):
         own = np.sort(branch.path)
-        if blocks and (block := blocks[-1]).rows + branch.rows <= costs.max_rows:
+        follows = blocks and blocks[-1].first_row + blocks[-1].rows == first_row
+        if follows and (block := blocks[-1]).rows + branch.rows <= costs.max_rows:
             new = own[block.keys.take(np.searchsorted(block.keys, own), mode="clip") != own]
             apart = costs.of(block.rows, len(block.keys)) + costs.of(branch.rows, len(own))
             if costs.of(block.rows + branch.rows, len(block.keys) + len(new)) <= apart:
@@ -173,16 +197,16 @@ def _blocks(branches: Sequence[Branch], costs: _Costs) -> list[_Block]:
                 block.keys = np.sort(np.concatenate([block.keys, new]))
                 block.rows += branch.rows
                 continue
-        blocks.append(_Block([branch], own, branch.rows, row - branch.rows))
+        blocks.append(_Block([branch], own, branch.rows, first_row))
     return blocks
 
 
-def _cut(branches: Sequence[Branch], max_rows: int) -> Iterator[Branch]:
-    for branch in branches:
-        length = len(branch.path)
-        for start in range(length - branch.rows, length, max_rows):
-            end = min(start + max_rows, length)
-            yield Branch(branch.path[:end], end - start)
+def _cut(branches: Sequence[Branch], starts: Sequence[int], max_rows: int) -> Iterator[tuple[Branch, int]]:
+    for branch, first_row in zip(branches, starts, strict=True):
+        before = len(branch.path) - branch.rows
+        for done in range(0, branch.rows, max_rows):
+            rows = min(max_rows, branch.rows - done)
+            yield Branch(branch.path[: before + done + rows], rows), first_row + done
 
 
 def _stacked(blocks: Sequence[_Block], costs: _Costs) -> list[list[_Block]]:

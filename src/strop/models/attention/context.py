@@ -4,14 +4,14 @@ Swapping rows for heads leaves the tree's own attention as it is.
 """
 
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.functional import pad
 
-from strop.models.attention.layout import Attend, Layout
+from strop.models.attention.layout import Attend, Compiled, Layout
 
 
 class _Swap(torch.autograd.Function):
@@ -29,7 +29,7 @@ class _Swap(torch.autograd.Function):
 
 
 class Sliced:
-    compiled: Literal["no", "per_shape", "any_shape"] = "no"
+    compiled: Compiled = "no"
 
     def __init__(self, whole: Layout, team: dist.ProcessGroup) -> None:
         self._whole, self._team, self._degree, self._length = whole, team, team.size(), len(whole.positions)

@@ -4,27 +4,27 @@ The rows must be in depth-first order. A query then sees a key exactly if `key <
 """
 
 from collections.abc import Sequence
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
-from strop.models.attention.layout import Attend, Branch, depths
+from strop.models.attention.layout import Attend, Branch, Compiled, depths
+from strop.models.compiling import compiled
 
-_TILE = 128
+TILE = 128
 
 
 def padded_length(tokens: int, budget: int) -> int:
-    """Few distinct lengths, since each is compiled: eighths of the budget, and past it four in every doubling."""
-    step = budget / 8 if tokens <= budget else 2 ** (tokens - 1).bit_length() / 8
-    step = int(-(-step // _TILE)) * _TILE
+    """Few distinct lengths, since each is compiled: quarters of the budget, and past it four in every doubling."""
+    step = budget / 4 if tokens <= budget else 2 ** (tokens - 1).bit_length() / 8
+    step = int(-(-step // TILE)) * TILE
     return -(-tokens // step) * step
 
 
 class Flex:
-    compiled: Literal["no", "per_shape", "any_shape"] = "per_shape"
+    compiled: Compiled = "per_shape"
 
     def __init__(self, branches: Sequence[Branch], length: int, windows: set[int | None], device: torch.device) -> None:
         """Rows are added up to `length`. Each is a root of its own."""
@@ -40,10 +40,23 @@ class Flex:
         return self._attend
 
     def _attend(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float) -> Tensor:
-        query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
-        output = flex_attention(query, key, value, block_mask=self.masks[window], scale=scale, enable_gqa=True)
-        assert isinstance(output, Tensor)
-        return output[0].transpose(0, 1)
+        return attend(query, key, value, self.masks[window], scale)
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float) -> Tensor:
+    """FlexAttention needs the compiler. Where the layer around it is not compiled, it is a program of its own."""
+    if torch.compiler.is_compiling():
+        return _flex(query, key, value, mask, scale)
+    query, key, value = (each.contiguous() for each in (query, key, value))
+    output: Tensor = compiled(_flex, "FlexAttention", any_shape=False)(query, key, value, mask, scale)
+    return output
+
+
+def _flex(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, scale: float) -> Tensor:
+    query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
+    output = flex_attention(query, key, value, block_mask=mask, scale=scale, enable_gqa=True)
+    assert isinstance(output, Tensor)
+    return output[0].transpose(0, 1)
 
 
 def _block_mask(ends: Tensor, depth: Tensor, window: int | None) -> BlockMask:
@@ -53,18 +66,19 @@ def _block_mask(ends: Tensor, depth: Tensor, window: int | None) -> BlockMask:
         ancestor = (key <= query) & (query < ends[key])
         return ancestor & (depth[query] - depth[key] < window) if window else ancestor
 
-    key_start = torch.arange(0, len(ends), _TILE, device=ends.device)
+    key_start = torch.arange(0, len(ends), TILE, device=ends.device)
     query_start = key_start[:, None]
-    first_end, last_end = ends.view(-1, _TILE).aminmax(dim=1)
+    first_end, last_end = ends.view(-1, TILE).aminmax(dim=1)
     some = (key_start <= query_start) & (query_start < last_end)
-    every = (key_start < query_start) & (query_start + _TILE <= first_end)
+    every = (key_start < query_start) & (query_start + TILE <= first_end)
     if window:
-        shallowest, deepest = depth.view(-1, _TILE).aminmax(dim=1)
+        shallowest, deepest = depth.view(-1, TILE).aminmax(dim=1)
         some &= shallowest[:, None] - deepest < window
         every &= deepest[:, None] - shallowest < window
-    return BlockMask.from_kv_blocks(*_listed(some & ~every), *_listed(every), _TILE, sees)
+    return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), TILE, sees)
 
 
-def _listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+def listed(tiles: Tensor) -> tuple[Tensor, Tensor]:
+    """A matrix of tiles as FlexAttention takes it: how many each row has, and which."""
     tiles = tiles.int()[None, None]
     return tiles.sum(-1).int(), tiles.argsort(dim=-1, descending=True, stable=True).int()

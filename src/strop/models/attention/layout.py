@@ -16,6 +16,7 @@ from transformers import AttentionInterface
 
 NAME = "strop_tree"
 
+Compiled = Literal["no", "per_shape", "any_shape"]
 Indices = NDArray[np.int64]
 States = dict[int, dict[int, Any]]
 """What recurrent layers carry past a token: by the token's place in paths, and by layer."""
@@ -58,8 +59,8 @@ class Layout(Protocol):
     """The shape of one forward pass."""
 
     positions: Tensor
-    compiled: Literal["no", "per_shape", "any_shape"]
-    """How the layers around this attention are compiled."""
+    compiled: Compiled
+    """How the layers around this attention can be compiled."""
 
     def at(self, layer: int) -> Attend: ...
 

@@ -6,19 +6,31 @@ through addresses in a tensor, so a CUDA graph stays valid when the cache grows,
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from strop.models.attention.layout import Attend, Indices, common_length
+from strop.models.attention.layout import Attend, Compiled, Indices, common_length
 
-MAX_GROUP = 8
 PLAN_ROWS = 4
+FEW_SPLITS, MANY_SPLITS = 2, 16
+_BUSY_BLOCKS = 256
+"""About how many blocks of a kernel a large GPU runs at once."""
 
 
-def make_plan(paths: Sequence[Indices], spare: Indices) -> tuple[Indices, Indices]:
+def max_group(heads: int, key_heads: int) -> int:
+    """The kernel has a line for each head of a group that shares a key. More than 64 do not fit its registers."""
+    return max(min(8, 64 // (heads // key_heads)), 1)
+
+
+def splits_for(paths: Sequence[Indices], key_heads: int) -> int:
+    """Into how many parts each context is cut. Many, if the longest would still be read when all else is done."""
+    even_share = sum(map(len, paths)) * key_heads / _BUSY_BLOCKS
+    return MANY_SPLITS if max(map(len, paths)) / FEW_SPLITS > even_share else FEW_SPLITS
+
+
+def make_plan(paths: Sequence[Indices], spare: Indices, group_size: int) -> tuple[Indices, Indices]:
     """A table of slots and the plan for reading it. `spare` has each sequence's slots for its next tokens.
 
     For each sequence, the plan has its length with the first new token, the length that its group shares, the size of
@@ -28,7 +40,7 @@ def make_plan(paths: Sequence[Indices], spare: Indices) -> tuple[Indices, Indice
     parts, size, first = [], 0, 0
     while first < len(paths):
         end, shared = first + 1, 0
-        while end < min(first + MAX_GROUP, len(paths)):
+        while end < min(first + group_size, len(paths)):
             common = common_length(paths[first][: shared or None], paths[end])
             if common * (end - first) <= shared * (end - first - 1):  # joining would save nothing
                 break
@@ -46,45 +58,44 @@ def make_plan(paths: Sequence[Indices], spare: Indices) -> tuple[Indices, Indice
 class _Layer:
     plan: Tensor
     addresses: Tensor
+    splits: int
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float) -> Tensor:
-        outputs, log_weights = _partial_attention(query, key, value, self.plan, self.addresses, window or 0, scale)
+        outputs, log_weights = _partial_attention(
+            query, key, value, self.plan, self.addresses, self.splits, window or 0, scale
+        )
         return torch.sum(outputs * log_weights.softmax(0)[..., None], 0).to(query.dtype)
 
 
 class Paged:
-    compiled: Literal["no", "per_shape", "any_shape"] = "any_shape"
+    compiled: Compiled = "any_shape"
 
-    def __init__(self, plan: Tensor, addresses: Tensor) -> None:
+    def __init__(self, plan: Tensor, addresses: Tensor, splits: int) -> None:
         """`addresses` has a row for each layer: of its keys, its values and the table. A length of 0 is padding."""
-        self._plan, self._addresses = plan, addresses
+        self._plan, self._addresses, self._splits = plan, addresses, splits
         self.positions = (plan[0] - 1).clamp(min=0)
 
     def at(self, layer: int) -> Attend:
-        return _Layer(self._plan, self._addresses[layer])
+        return _Layer(self._plan, self._addresses[layer], self._splits)
 
 
 @torch.library.custom_op("strop::paged_attention", mutates_args=())
 def _partial_attention(
-    query: Tensor, key: Tensor, value: Tensor, plan: Tensor, addresses: Tensor, window: int, scale: float
+    query: Tensor, key: Tensor, value: Tensor, plan: Tensor, addresses: Tensor, splits: int, window: int, scale: float
 ) -> tuple[Tensor, Tensor]:
     """Stores the new keys and values. Returns an output and a log-weight for each part of the context."""
     from strop.models.attention import kernels
 
-    outputs, log_weights = _allocate(query)
+    outputs, log_weights = _allocate(query, key, value, plan, addresses, splits)
     query, key, value = (each.contiguous() for each in (query, key, value))
-    kernels.launch(query, key, value, plan, addresses, outputs, log_weights, window, scale, MAX_GROUP)
+    group_size = max_group(query.shape[1], key.shape[1])
+    kernels.launch(query, key, value, plan, addresses, outputs, log_weights, window, scale, group_size)
     return outputs, log_weights
 
 
 @_partial_attention.register_fake
-def _allocate(query: Tensor, *_: object) -> tuple[Tensor, Tensor]:
-    parts = 2 * _splits(query.shape[0])
-    return query.new_empty(parts, *query.shape, dtype=torch.float32), query.new_empty(
-        parts, *query.shape[:2], dtype=torch.float32
-    )
-
-
-def _splits(rows: int) -> int:
-    """With few sequences, each is split further to keep the whole GPU busy."""
-    return 16 if rows <= 16 else 2
+def _allocate(
+    query: Tensor, key: Tensor, value: Tensor, plan: Tensor, addresses: Tensor, splits: int, *_: object
+) -> tuple[Tensor, Tensor]:
+    outputs = query.new_empty(2 * splits, *query.shape, dtype=torch.float32)
+    return outputs, outputs.new_empty(outputs.shape[:3])

@@ -20,6 +20,7 @@ from typing import Any, ClassVar, Self
 
 from strop.episodes.routes import Choices, tidy
 from strop.errors import Diverged, InputError, Outage, RunError
+from strop.sampling.replica import Stay
 from strop.sampling.sampler import Generation, Params, SamplerSettings, Scores, Usage
 from strop.sampling.servers.process import ServerProcess, free_port
 from strop.services.http import Answer, Http, Refused, bearer
@@ -44,6 +45,8 @@ class Served:
     lora_rank: int | None = None
     is_frozen: bool = False
     gpus: int = 1
+    memory_share: float = 0.9
+    """Of a GPU that it shares with a learner."""
     route_shape: tuple[int, int] | None = None
     """If its routers are to be replayed: the layers, and how many experts a token gets in each."""
 
@@ -215,7 +218,7 @@ class Server(abc.ABC):
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise RunError(f"{self.url} does not answer as {self._settings.use} does ({error!r}).") from None
 
-    async def generate(self, ids: Sequence[int], params: Params) -> Generation:
+    async def generate(self, ids: Sequence[int], params: Params, stay: Stay | None = None) -> Generation:
         while not self._open.is_set():
             await self._open.wait()
         if not self._running:
@@ -235,6 +238,9 @@ class Server(abc.ABC):
         if (routes := self._routes(experts, len(ids) + len(sampled) - 1) if sampled else ()) is None:
             return Generation((), (), (), "length")
         return Generation(tuple(sampled), tuple(map(_finite, logprobs)), (version,) * len(sampled), "length", routes)
+
+    async def end_stay(self, stay: Stay) -> None:  # noqa: B027
+        """A server keeps nothing for an episode but its prefix cache."""
 
     def _routes(self, experts: Any, tokens: int) -> tuple[Choices, ...] | None:
         """None if a request was aborted and has lost them. Its tokens are then sampled again."""

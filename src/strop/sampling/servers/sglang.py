@@ -12,7 +12,6 @@ from strop.sampling.sampler import Params
 from strop.sampling.servers.server import Server
 from strop.workers.tasks import together
 
-_SHARED_MEMORY = "0.4"
 _MAX_STOPS = 32
 _RESERVED_TOKENS = 8
 """It keeps a few of its context for itself."""
@@ -34,7 +33,8 @@ class Sglang(Server):
             flags += ["--enable-lora", "--max-lora-rank", str(served.lora_rank), "--lora-target-modules", "all"]
         flags += ["--enable-return-routed-experts"] * bool(served.route_shape)
         if self.shares_device:
-            flags += ["--enable-memory-saver", "--enable-weights-cpu-backup", "--mem-fraction-static", _SHARED_MEMORY]
+            flags += ["--enable-memory-saver", "--enable-weights-cpu-backup"]
+            flags += ["--mem-fraction-static", f"{served.memory_share:.2f}"]
         return flags, {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
 
     async def _own_version(self) -> str:

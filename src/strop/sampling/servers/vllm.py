@@ -10,7 +10,6 @@ from strop.sampling.servers.server import Server
 
 _ADAPTER = "strop"
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
-_SHARED_MEMORY = "0.4"
 
 
 class Vllm(Server):
@@ -34,7 +33,7 @@ class Vllm(Server):
             ]
         flags += ["--enable-return-routed-experts"] * bool(served.route_shape)
         if self.shares_device:
-            flags += ["--enable-sleep-mode", "--gpu-memory-utilization", _SHARED_MEMORY]
+            flags += ["--enable-sleep-mode", "--gpu-memory-utilization", f"{served.memory_share:.2f}"]
         switches = ("SERVER_DEV_MODE", "ALLOW_RUNTIME_LORA_UPDATING", "NO_USAGE_STATS")
         environment = {f"VLLM_{name}": "1" for name in switches} | {"VLLM_HOST_IP": "127.0.0.1"}
         environment |= {"VLLM_USE_V2_MODEL_RUNNER": "1"} if served.route_shape else {}

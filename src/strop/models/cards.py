@@ -1,0 +1,66 @@
+"""The device that a run is planned for: one of this machine's, or a GPU that is only named."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from strop.errors import InputError, did_you_mean
+
+# In GB: what is left once CUDA has started.
+_FREE_GB = {"h100": 84.4, "h200": 149.5, "b200": 190.0, "a100-80gb": 84.4, "a100-40gb": 41.9, "l40s": 47.2}
+_FREE_GB |= {"rtx5090": 33.1, "rtx4090": 24.9, "rtx3090": 25.0, "l4": 23.4, "a10g": 23.4, "t4": 15.5, "v100": 16.5}
+_BEFORE_AMPERE = ("t4", "v100")
+_CUDA_GB = 0.8
+_CONTAINER_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+@dataclass(frozen=True)
+class Card:
+    """What planning needs to know of a GPU, or of the CPU in its place. Sizes are in bytes."""
+
+    name: str
+    memory: int
+    """Before any model is on it."""
+    is_cpu: bool = False
+    is_recent_gpu: bool = False
+    """NVIDIA's Ampere or later, which has bf16 and runs the fast kernels."""
+    host_memory: int | None = None
+    """Unknown for a card that is only named."""
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Card":
+        """To be called before a model is on the device."""
+        host = _host_memory()
+        if device.type == "cpu":  # all of it, so that budgets, and with them rounding, are the same in every run
+            return cls("cpu", host, is_cpu=True, host_memory=host)
+        if device.type == "mps":  # it shares the main memory, so nothing can be moved there
+            free = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
+            return cls(str(device), int(free), host_memory=0)
+        own = torch.get_device_module(device)
+        free = own.mem_get_info(device)[0] + own.memory_reserved(device) - own.memory_allocated(device)
+        is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+        return cls(str(device), int(free), is_recent_gpu=is_recent, host_memory=host)
+
+    @classmethod
+    def named(cls, name: str) -> "Card":
+        """By a name such as `h100` or `RTX 4090`, or by the size that a recent card is sold with, such as `24gb`."""
+        plain = re.sub(r"[ _-]", "", name.lower())
+        for known, free_gb in _FREE_GB.items():
+            if plain == known.replace("-", ""):
+                return cls(known, int(free_gb * 1e9), is_recent_gpu=known not in _BEFORE_AMPERE)
+        if (size := re.fullmatch(r"(\d{1,4}(\.\d+)?)gi?b", plain)) and float(size[1]) >= 1:
+            return cls(plain, int(float(size[1]) * 2**30 - _CUDA_GB * 1e9), is_recent_gpu=True)
+        raise InputError(f"--gpu: {name!r} is no known card. {did_you_mean(name, _FREE_GB)} A size works too: 24gb.")
+
+    def dtype_for(self, setting: str) -> torch.dtype:
+        """On most CPUs, bf16 products are several times slower than fp32."""
+        is_bf16 = setting == "bfloat16" or (setting == "auto" and self.is_recent_gpu)
+        return torch.bfloat16 if is_bf16 else torch.float32
+
+
+def _host_memory() -> int:
+    limits = [file.read_text().strip() for file in map(Path, _CONTAINER_LIMITS) if file.is_file()]
+    return min([int(psutil.virtual_memory().total), *(int(limit) for limit in limits if limit.isdecimal())])

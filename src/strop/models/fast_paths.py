@@ -1,0 +1,90 @@
+"""The fast paths of a model. Each can be turned off alone, which costs speed and never the run."""
+
+import logging
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Literal, TypeVar
+
+import torch
+
+from strop.errors import InputError, RunError, shorten
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+FastPath = Literal["paged_attention", "flex_attention", "compile", "cuda_graphs", "cpu_products", "cpu_attention"]
+
+ON_GPU: tuple[FastPath, ...] = ("paged_attention", "flex_attention", "compile", "cuda_graphs")
+ON_CPU: tuple[FastPath, ...] = ("cpu_products", "cpu_attention")
+TITLES: dict[FastPath, str] = {
+    "paged_attention": "the paged attention kernel",
+    "flex_attention": "FlexAttention",
+    "compile": "compiled layers",
+    "cuda_graphs": "CUDA graphs",
+    "cpu_products": "the CPU's packed products",
+    "cpu_attention": "the CPU's decode attention",
+}
+NEEDS: dict[FastPath, FastPath] = {"cuda_graphs": "paged_attention"}
+
+
+class FastPaths:
+    """Those that are on. A model's sampler and its learner share one of these."""
+
+    def __init__(self, on: Iterable[FastPath] = ()) -> None:
+        self.on = frozenset(on)
+        self.proven: set[str] = set()
+        """The trials that have been run."""
+
+    def __contains__(self, path: FastPath) -> bool:
+        return path in self.on
+
+    def without(self, paths: Collection[FastPath]) -> frozenset[FastPath]:
+        """What would stay on. A path goes with the one that it needs."""
+        return frozenset(path for path in self.on if path not in paths and NEEDS.get(path) not in paths)
+
+    def turn_off(self, causes: Mapping[FastPath, str]) -> None:
+        """With one warning."""
+        kept = self.without(causes)
+        if lost := [title for path, title in TITLES.items() if path in self.on - kept]:
+            reasons = "".join(f"\n  {TITLES[path]}: {cause}" for path, cause in causes.items())
+            advice = "The results are the same, and slower. `strop doctor` has the cures."
+            log.warning("The run goes on without %s. %s%s", " and ".join(lost), advice, reasons)
+        self.on = kept
+
+    def attempt(self, work: Callable[[], T], start_over: Callable[[], None]) -> T:
+        """Does the work. If it raises, finds the path without which it succeeds, and turns that off.
+
+        A trial cannot meet every shape, so a compiler may fail late. If the plain path fails too, the fault is
+        elsewhere, perhaps in a user's loss: its error is raised, and all paths stay on.
+        """
+        try:
+            return work()
+        except Exception as error:
+            if not self.on or not is_breakdown(error):
+                raise
+            cause = describe(error)
+        before = self.on
+        suspects = [(path,) for path in reversed(TITLES) if path in before]
+        for paths in dict.fromkeys([*suspects, tuple(path for (path,) in suspects)]):
+            start_over()
+            self.on = self.without(paths)
+            try:
+                result = work()
+            except Exception as error:
+                if len(paths) == len(before) or not is_breakdown(error):
+                    raise
+                continue
+            finally:
+                self.on = before
+            self.turn_off(dict.fromkeys(paths, cause))
+            return result
+        raise AssertionError("the last try has every path off, and so returns or raises")
+
+
+def is_breakdown(error: Exception) -> bool:
+    """Whether a fast path could be to blame."""
+    return not isinstance(error, torch.OutOfMemoryError | InputError | RunError)
+
+
+def describe(error: Exception) -> str:
+    return shorten(" ".join(f"{type(error).__name__}: {error}".split()), 600)

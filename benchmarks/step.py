@@ -89,8 +89,9 @@ def compare(workload: Workload, steps: int, micro_batches: list[int], trl_turn_s
                 ceilings.sample()
 
     flops, bytes_per_s = statistics.median(ceilings.flops), statistics.median(ceilings.bytes)
+    packages = ["strop", "torch", "transformers", *["trl"] * bool(micro_batches)]
     print(workload, f"with {psutil.cpu_count()} cores")
-    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("strop", "trl", "torch", "transformers")))
+    print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages))
     print(
         f"{flops / 1e9:,.0f} GFLOP/s ({min(ceilings.flops) / 1e9:,.0f} to {max(ceilings.flops) / 1e9:,.0f}), "
         f"{bytes_per_s / 1e9:,.0f} GB/s"

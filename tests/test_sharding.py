@@ -2,9 +2,11 @@
 
 import asyncio
 import contextlib
+import json
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import families, ranks, tiny
 from support.ranks import policy_loss
 from support.trees import MIXED, batch_of, episode
@@ -107,6 +109,48 @@ def test_only_long_episodes_are_computed_by_both_ranks_together(architecture, mo
         both = await learners({"path": model_folder(architecture), **model}, max_context_ranks=2)
         await compare(*both, learners.on_both, [late])  # one rank has no token to train on
         return await compare(*both, learners.on_both, [*MIXED, episode(3, 3, 9), episode(3, 2, 16, forks=True)])
+
+    assert all({1, 2} <= set(passes) for passes in asyncio.run(main()))
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("stated_dtype", ["float32", "bfloat16"])
+def test_one_devices_bf16_checkpoint_resumes_on_two_ranks_with_the_same_master_weights(
+    stated_dtype, processes, model_folder, tmp_path
+):
+    """Release 168b2e4 wrote `bfloat16` beside the fp32 tensors."""
+    model = {"path": model_folder(), "dtype": "bfloat16"}
+
+    async def main():
+        one = ranks.one_device(Model, model, None, {}, ADAM)
+        await one.forward_backward(batch_of(MIXED), policy_loss)
+        await one.step(1e-6)
+        await one.save(tmp_path / "one")
+        config = json.loads((file := tmp_path / "one/model/config.json").read_text())
+        assert config["dtype"] == "float32"
+        file.write_text(json.dumps(config | {"dtype": stated_dtype}))
+        two = await processes.learner(Model, model, tmp_path / "one/model", {}, ADAM)
+        await two.load(tmp_path / "one")
+        await two.save(tmp_path / "two")
+
+    asyncio.run(main())
+    for file in ("model/model.safetensors", "optimizer.safetensors"):
+        torch.testing.assert_close(*(load_file(tmp_path / each / file) for each in ("one", "two")), atol=0, rtol=0)
+
+
+@pytest.mark.cluster
+@pytest.mark.parametrize("architecture", ["qwen3_window", "odd_heads"])
+def test_context_parallelism_over_flex_attention_has_one_devices_gradient(architecture, learners, model_folder):
+    """The ranks' GPUs are simulated."""
+
+    async def main():
+        await learners.on_both(ranks.simulate_gpu)
+        try:
+            both = await learners({"path": model_folder(architecture)}, max_context_ranks=2)
+            assert await learners.on_both(ranks.uses_flex) == [True, True]
+            return await compare(*both, learners.on_both, [*MIXED, episode(3, 2, 50, forks=True)], atol=1e-4)
+        finally:
+            await learners.on_both(ranks.stop_simulating)
 
     assert all({1, 2} <= set(passes) for passes in asyncio.run(main()))
 

@@ -269,6 +269,13 @@ def agree(model, stock, folder, episodes, **settings):
 _MATRIX = Path(__file__).parents[2] / "docs" / "models.md"
 
 
+def cell(name, column):
+    """What the table in the docs says."""
+    lines = _MATRIX.read_text().split("\n")
+    header, row = (next(line for line in lines if line.startswith(f"| {start} |")) for start in ("Family", name))
+    return row.split("|")[header.split("|").index(f" {column} ")].strip()
+
+
 def on_record(name, cells):
     """The table in the docs must say what a test has just found. With WRITE_MATRIX=1, it is made to."""
     with FileLock(Path(tempfile.gettempdir(), "strop-matrix.lock")):

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
+import pytest
 import torch
 
 from strop.learning.backends import find_backend
@@ -96,6 +97,20 @@ def _megatrons_groups_for(options):
     from megatron.core import parallel_state
 
     parallel_state.destroy_model_parallel()
+
+
+def simulate_gpu():
+    from support import simulated_gpu
+
+    simulated_gpu.install(_parts.setdefault("patches", pytest.MonkeyPatch()))
+
+
+def stop_simulating():
+    _parts["patches"].undo()
+
+
+def uses_flex():
+    return "flex_attention" in _parts["rank"]._model.fast
 
 
 def passes():

@@ -129,7 +129,7 @@ class Model:
         elif card.is_recent_gpu and self.is_tree:
             kind = self.network.config.model_type
             log.info("This %s model shares tokens, but the GPU's own kernels do not cover it.", kind)
-        if self.device.type == "cpu" and self.dtype == torch.float32 and not is_sharded:
+        if card.is_cpu and self.dtype == torch.float32 and not is_sharded:
             paths += ["cpu_products"] if has_cpu_products() else []
             paths += ["cpu_attention"] if self.has_plain_attention else []
         return paths

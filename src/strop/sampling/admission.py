@@ -26,6 +26,8 @@ class Claim:
 
     most_sampled: int
     """What it is expected to grow by, until episodes have finished."""
+    number: int = 0
+    """See `Request.number`."""
     latest: Request | None = None
     start: int = 0
     """The length of its prompt."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class EmbeddedSampler:
         self._driver: asyncio.Task[None] | None = None
         self._between_passes = asyncio.Lock()
         self._is_paused = False
-        self._sessions = 0
+        self._sessions, self._numbers = 0, itertools.count()
         self._changed = asyncio.Event()
         self._savings_s = self._max_savings_s = _MAX_WAIT_S if on_cpu else 0.0
 
@@ -99,7 +100,7 @@ class EmbeddedSampler:
 
     @contextlib.contextmanager
     def session(self, most_sampled: int) -> Iterator[Generate]:
-        claim = Claim(most_sampled)
+        claim = Claim(most_sampled, next(self._numbers))
         self._sessions += 1
         try:
             yield partial(self.generate, claim=claim)
@@ -113,6 +114,7 @@ class EmbeddedSampler:
             raise ValueError("a request needs a context, and room for one token")
         if tokens > (capacity := self._engine.cache.capacity):
             raise InputError(f"sampler.cache_gb holds {capacity:,} tokens, and one sequence needs {tokens:,}")
+        job.number = claim.number if claim else next(self._numbers)
         ticket = self._tickets[job] = _Ticket(job, claim, asyncio.get_running_loop().create_future())
         self._arrived.append(ticket)
         self._wake()
@@ -168,6 +170,7 @@ class EmbeddedSampler:
             started = time.monotonic()
             if self._admission.waiting and self._may_grow and self._engine.can_borrow:
                 await self._model.run(self._engine.borrow)
+            jobs.sort(key=lambda job: job.number)
             await self._model.run(self._engine.step, jobs, self._admission.paused)
             self._savings_s = min(self._savings_s + _WAIT_SHARE * (time.monotonic() - started), self._max_savings_s)
         tickets, self._running = self._running, []

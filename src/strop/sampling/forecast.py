@@ -10,7 +10,8 @@ from collections.abc import Sequence
 import numpy as np
 
 _HORIZONS = 32
-_DEVIATIONS = 2.0
+_DEVIATIONS = 3.0
+"""Of margin. It is wide because the bet is made again whenever an episode ends."""
 
 
 class Forecast:

@@ -24,6 +24,8 @@ class Request:
     """The tokens that it holds in the cache."""
     known: int = 0
     """How many of its tokens it, or its episode, has held before."""
+    number: int = 0
+    """Of its episode, in the order of arrival. The youngest give way: they have the least to compute again."""
 
     @property
     def missing(self) -> int:
@@ -54,7 +56,7 @@ def schedule(
     paused: Collection[Request] = (),
     decoding: int = 0,
 ) -> Pass:
-    """Serves requests in order. When the cache is full, paused ones and then the last ones give way.
+    """Serves requests in order. When the cache is full, younger ones give way.
 
     `decoding` counts requests that go on outside this pass. They keep their tokens, and room to grow.
     """
@@ -72,9 +74,13 @@ def schedule(
             is_full = True
             continue
         start, count = len(request.path), min(request.missing, budget)
-        later = chain(paused, map(requests.__getitem__, range(len(requests) - 1, place, -1)))
-        while count > cache.room_after(request.path) and (last := next(later, None)):
-            last.release(cache)
+        if count > cache.room_after(request.path):
+            # One that is paused gives way to a younger one only if nothing else could go on.
+            others = [each for each in paused if each.number > request.number or not (place or decoding)]
+            for victim in _youngest_first([*requests[place + 1 :], *others]):
+                victim.release(cache)
+                if count <= cache.room_after(request.path):
+                    break
         cache.extend(request.path, request.ids, start + count)
         if slots := request.path.slots[start:].tolist():
             own_rows = range(len(batch.ids), len(batch.ids) + len(slots))
@@ -106,6 +112,10 @@ def reuse(request: Request, cache: PrefixCache, row_of: dict[int, int]) -> list[
     return [row_of[slot] for slot in slots[unwanted:usable]]
 
 
+def _youngest_first(requests: Sequence[Request]) -> list[Request]:
+    return sorted(requests, key=lambda request: request.number)[::-1]
+
+
 def preempt(
     decoding: Sequence[Request],
     steps: int,
@@ -113,8 +123,8 @@ def preempt(
     cache: PrefixCache,
     paused: Collection[Request],
 ) -> None:
-    """Makes room for `steps` tokens of each that is `decoding`. Paused requests give way, and then the last ones."""
-    for victim in chain(paused, reversed(requests)):
+    """Makes room for `steps` tokens of each that is `decoding`."""
+    for victim in _youngest_first([*requests, *paused]):
         if cache.needs([request.path for request in decoding if request.path], steps) <= cache.room:
             return
         victim.release(cache)

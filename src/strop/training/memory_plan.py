@@ -70,7 +70,7 @@ class MemoryPlan:
         """Raises an InputError if the weights and the optimizer alone are too much."""
         if not (problem := self._problem()):
             return
-        cures = "".join(f"\n  {cure}" for cure in self._cures()) or "\n  a smaller model"
+        cures = "".join(f"\n  {cure}" for cure in self._cures()) or "\n  a smaller model, or a device with more memory"
         advice = "\nTo plan for a GPU from here: strop check RECIPE --gpu h100" if self.card.is_cpu else ""
         raise InputError(f"model: {problem} It would fit with:{cures}{advice}")
 

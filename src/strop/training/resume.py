@@ -1,6 +1,5 @@
 """Starts a run folder, or finds where to go on in it, and refuses if the recipe is now that of another experiment."""
 
-import importlib.metadata
 import logging
 import platform
 from datetime import UTC, datetime
@@ -13,6 +12,7 @@ from strop.data.tasks import Tasks
 from strop.durable import remove, write_text, writing
 from strop.errors import InputError, shorten
 from strop.models.files import fingerprint
+from strop.plugins import version_of
 from strop.runs import checkpoints
 from strop.runs.checkpoints import Checkpoint
 from strop.runs.folder import RunFolder
@@ -54,7 +54,7 @@ def begin(folder: RunFolder, setup: Setup, tasks: Tasks, checkpoint: Checkpoint 
     if not checkpoint:
         with writing(folder.path):
             remove(folder.path / "base")  # of a start that came to nothing
-    versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    versions = {"python": platform.python_version()} | {name: version_of(name) for name in _PACKAGES}
     start = {"time": now, "step": checkpoint.step if checkpoint else 0, "versions": versions, "changes": changes}
     current = {"identity": identity, "recipe": recipe, "dropped_rows": {"overlong": tasks.dropped}}
     folder.write_info({"created": info["created"], **current, "starts": [*info["starts"], start]})
@@ -101,10 +101,3 @@ def _differences(old: Any, new: Any, key: str = "") -> list[str]:
     if isinstance(old, dict) and isinstance(new, dict):
         return [line for name in old if name in new for line in _differences(old[name], new[name], f"{key}.{name}")]
     return [] if old == new else [f"{key[1:]}: was {shorten(str(old))}, is now {shorten(str(new))}"]
-
-
-def _version(package: str) -> str | None:
-    try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
-        return None

@@ -23,6 +23,7 @@ def launch(
     store[(rows,)](key, value, plan, addresses, rows, WIDTH=key_heads * size, BLOCK=up(key_heads * size))
     shape = {"KEY_HEADS": key_heads, "GROUP": group, "SIZE": size, "SPLITS": splits, "WINDOW": window}
     blocks = {"BLOCK_M": max(16, up(max_group * group)), "BLOCK_N": 64, "BLOCK_D": max(16, up(size))}
+    blocks["num_warps"] = 4 if blocks["BLOCK_M"] * blocks["BLOCK_D"] <= 32 * 128 else 8  # or registers would spill
     attend[(rows, key_heads, 2 * splits)](query, plan, addresses, outputs, log_weights, rows, scale, **shape, **blocks)
 
 

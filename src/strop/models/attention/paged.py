@@ -20,8 +20,8 @@ _BUSY_BLOCKS = 256
 
 
 def max_group(heads: int, key_heads: int) -> int:
-    """The kernel has a line for each head of a group that shares a key. More than 64 do not fit its registers."""
-    return max(min(8, 64 // (heads // key_heads)), 1)
+    """The kernel has a line for each head of a group that shares a key. More than 128 do not fit its registers."""
+    return max(min(8, 128 // (heads // key_heads)), 1)
 
 
 def splits_for(paths: Sequence[Indices], key_heads: int) -> int:

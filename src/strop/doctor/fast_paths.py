@@ -1,0 +1,66 @@
+"""The trials that a run makes as it starts, on a small model with random weights."""
+
+import tempfile
+import time
+from collections.abc import Iterator
+
+import torch
+import transformers
+
+from strop.doctor.finding import Finding
+from strop.learning.learner import LearnerSettings
+from strop.learning.trial import training_trial
+from strop.models.fast_paths import NEEDS, ON_CPU, ON_GPU, TITLES, FastPath
+from strop.models.model import Model
+from strop.models.settings import ModelSettings
+from strop.models.trials import Bench, Trial
+from strop.sampling.trial import SAMPLING
+
+_SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 4096}
+_SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}
+_COMPILER = "It needs a C compiler and Python's headers (`apt install gcc python3-dev`), and torch's own Triton."
+_CURES: dict[FastPath, str] = {
+    "paged_attention": _COMPILER,
+    "flex_attention": _COMPILER,
+    "compile": f"{_COMPILER} If those are there, delete ~/.cache/strop/compiled.",
+    "cuda_graphs": "Update the NVIDIA driver, and unset CUDA_LAUNCH_BLOCKING.",
+    "cpu_products": "Install another release of torch.",
+    "cpu_attention": "Install another release of torch.",
+}
+
+
+def try_fast_paths(device: torch.device) -> Iterator[Finding]:
+    with tempfile.TemporaryDirectory() as folder:
+        config = transformers.AutoConfig.for_model("qwen3", **_SHAPE)
+        transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+        model = Model(ModelSettings(path=folder), device, config.vocab_size, learns=True)
+    for trial in (SAMPLING, training_trial(LearnerSettings())):
+        yield from _tried(model, trial)
+    for path in ON_GPU + (ON_CPU if device.type == "cpu" else ()):
+        if path not in model.fast:
+            needs = "an NVIDIA GPU of compute capability 8.0 or later" if path in ON_GPU else "an x86 CPU with AVX2"
+            yield Finding(TITLES[path], "absent", f"It needs {needs}.")
+
+
+def _tried(model: Model, trial: Trial) -> Iterator[Finding]:
+    paths, passed = [path for path in trial.paths if path in model.fast], list[FastPath]()
+    if not paths:
+        return
+    bench = Bench(model, trial)
+    plain_ms, verdicts = _milliseconds(bench, []), {each.path: each for each in bench.one_by_one(paths)}
+    for path in paths:
+        name = f"{TITLES[path]}, in {trial.name}"
+        if not (verdict := verdicts.get(path)):
+            yield Finding(name, "failed", f"It needs {TITLES[NEEDS[path]]}.")
+        elif verdict.problem:
+            yield Finding(name, "failed", verdict.problem, _CURES[path], verdict.first_s)
+        else:
+            passed.append(path)
+            detail = f"Done again, the trial takes {_milliseconds(bench, passed):.0f} ms, and {plain_ms:.0f} ms plain."
+            yield Finding(name, "ok", detail, seconds=verdict.first_s)
+
+
+def _milliseconds(bench: Bench, paths: list[FastPath]) -> float:
+    started = time.perf_counter()
+    bench.run_with(paths)
+    return 1000 * (time.perf_counter() - started)

@@ -1,0 +1,75 @@
+"""The doctor's report. It has no user's name and no host's, so that it can be pasted into a bug report."""
+
+import os
+import platform
+import shutil
+import textwrap
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from strop.doctor.fast_paths import try_fast_paths
+from strop.doctor.finding import Finding
+from strop.doctor.parts import find_extras, find_servers, try_sandbox
+from strop.models.cards import Card
+from strop.models.fast_paths import describe
+from strop.models.hardware import choose_device, peak_flops
+from strop.plugins import version_of
+from strop.training.display import printable
+from strop.training.memory_plan import gigabytes
+from strop.training.session import session
+
+Report = dict[str, Any]
+
+_PACKAGES = ("strop", "torch", "transformers", "triton", "peft")
+
+
+def examine() -> Report:
+    machine = {
+        "versions": ", ".join(f"{name} {version_of(name)}" for name in _PACKAGES if version_of(name)),
+        "system": f"Python {platform.python_version()} on {platform.platform()}",
+        "cpu": f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
+    }
+    findings = []
+    with session():
+        try:
+            device = choose_device("auto")
+            machine["device"] = _describe_device(device)
+            findings += [*_unseen_gpu(device), *try_fast_paths(device)]
+        except Exception as error:  # a report is needed most where things are broken
+            findings.append(Finding("the device", "failed", describe(error), "Install a torch that fits the driver."))
+        findings += [try_sandbox(), *find_servers(), *find_extras()]
+    at_home = [asdict(each) | {"detail": each.detail.replace(f"{Path.home()}/", "~/")} for each in findings]
+    return {"machine": machine, "findings": at_home}
+
+
+def as_text(report: Report) -> str:
+    lines = [f"{name:10}{text}" for name, text in report["machine"].items()] + [""]
+    for finding in report["findings"]:
+        seconds = "" if finding["seconds"] is None else f" ({finding['seconds']:.1f} s)"
+        note = finding["detail"] or finding["cure"]
+        lines.append(f"{finding['status']:10}{finding['name']}{seconds}: {note}")
+        if finding["detail"] and finding["cure"]:
+            lines.append(textwrap.indent(finding["cure"], " " * 10))
+    return printable("\n".join(lines))
+
+
+def _describe_device(device: torch.device) -> str:
+    card, name = Card.of(device), device.type
+    if device.type == "cuda":
+        capability = ".".join(map(str, torch.cuda.get_device_capability(device)))
+        name = f"{torch.cuda.device_count()} x {torch.cuda.get_device_name(device)}"
+        name += f", capability {capability}, CUDA {torch.version.cuda}"
+    dtype = card.dtype_for("auto")
+    speed = f"{peak_flops(device, dtype) / 1e9:,.0f} GFLOP/s in {str(dtype).removeprefix('torch.')}"
+    return f"{name}, {gigabytes(card.memory)}, {speed}"
+
+
+def _unseen_gpu(device: torch.device) -> list[Finding]:
+    if device.type != "cpu" or not shutil.which("nvidia-smi"):
+        return []
+    cure = "Check CUDA_VISIBLE_DEVICES, and that the driver is new enough for this torch."
+    cure = cure if torch.version.cuda else "Install a build of torch for CUDA."
+    return [Finding("the GPU", "failed", "NVIDIA's tools are installed, but torch sees no GPU.", cure)]

@@ -7,7 +7,7 @@ import torch
 from support import runs, simulated_gpu
 
 import strop as package
-from strop.models import linear
+from strop.models import cpu_kernels, linear
 from strop.models.attention import flex, kernels
 from strop.models.attention.in_place import InPlace
 from strop.models.fast_paths import TITLES
@@ -60,8 +60,9 @@ FAULTS = {
     "a replay does nothing": ("cuda_graphs", simulated_gpu.Graph, "replay", lambda graph: None),
     "a product raises": ("cpu_products", linear._Product, "forward", fail),
     "a product's gradient is wrong": ("cpu_products", linear._Product, "backward", wrong_product_gradient),
-    "decode attention raises": ("cpu_attention", InPlace, "attend", fail),
-    "decode attention is wrong": ("cpu_attention", InPlace, "attend", scaled(InPlace.attend)),
+    "decode attention raises": ("cpu_kernels", InPlace, "attend", fail),
+    "decode attention is wrong": ("cpu_kernels", InPlace, "attend", scaled(InPlace.attend)),
+    "a decode product is wrong": ("cpu_kernels", cpu_kernels, "product", scaled(cpu_kernels.product)),
 }
 
 
@@ -130,7 +131,7 @@ def test_a_backward_pass_that_fails_halfway_leaves_no_gradient_behind(train, mon
 
     monkeypatch.setattr(linear._Lookup, "backward", failing_after_the_trial)
     left, [_] = train()
-    assert left == {"cpu_attention"}
+    assert left == {"cpu_kernels"}
 
 
 def test_a_bug_in_the_users_loss_is_not_blamed_on_a_fast_path(recipe, monkeypatch, capsys):

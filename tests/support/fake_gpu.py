@@ -4,10 +4,12 @@ strop's code, dynamo and the compiler's choice of what to keep for backward are 
 It reaches into torch's private parts, and so runs as a process of its own: python -m support.fake_gpu CASES
 """
 
+import ctypes
 import json
 import os
 import sys
 import weakref
+from pathlib import Path
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
@@ -32,10 +34,14 @@ from support import trees
 from support.shapes import config_of
 
 CUDA = torch.device("cuda", 0)
+_HEADER_BYTES, _HAS_CONTEXT = 16, 4  # in torch 2.14
+_never, _methods = ctypes.CFUNCTYPE(ctypes.c_bool)(bool), (ctypes.c_void_p * 80)()
 
 
 class Meter(TorchDispatchMode):
     """Counts the bytes of the CUDA tensors that are made while it is on, and the times that the host waits."""
+
+    supports_higher_order_operators = True
 
     def __init__(self):
         super().__init__()
@@ -96,6 +102,15 @@ def _hide_the_driver_from_autograd():
     torch.utils.backend_registration._setup_privateuseone_for_python_backend()
     torch.accelerator.current_accelerator = lambda check_available=False: None
     torch.accelerator.is_available = lambda: False
+    # It also asks CUDA's hooks, a C++ object, whether there is a context. They get a table of methods that says no.
+    libraries = Path(torch.__file__).with_name("lib")
+    ctypes.CDLL(str(libraries / "libc10_cuda.so"))._ZN3c104cuda9_internal20setHasPrimaryContextEPFbaE(_never)
+    find_hooks = ctypes.CDLL(str(libraries / "libtorch_cpu.so"))._ZN2at6detail12getCUDAHooksEv
+    find_hooks.restype = ctypes.c_void_p
+    table_of_hooks = ctypes.c_void_p.from_address(find_hooks())
+    ctypes.memmove(_methods, table_of_hooks.value - _HEADER_BYTES, ctypes.sizeof(_methods))
+    _methods[_HEADER_BYTES // 8 + _HAS_CONTEXT] = ctypes.cast(_never, ctypes.c_void_p)
+    table_of_hooks.value = ctypes.addressof(_methods) + _HEADER_BYTES
 
 
 def load(name, lora, kernels, card, layers):
@@ -116,12 +131,8 @@ def load(name, lora, kernels, card, layers):
             module._buffers[own] = torch.empty(each.shape, dtype=each.dtype, device=CUDA)
     files.load_network = lambda *args: network
     memory = MemoryBudget.of(footprint, card, learns=True)
-    return Model(replace_lora(settings), CUDA, config.vocab_size, learns=True, memory=memory)
-
-
-def replace_lora(settings):
-    """The network has its adapter already."""
-    return settings.model_copy(update={"lora": None})
+    as_it_is = settings.model_copy(update={"lora": None})  # the network has its adapter already
+    return Model(as_it_is, CUDA, config.vocab_size, learns=True, memory=memory)
 
 
 def training(name, lora, kernels, card, tokens, recomputes):

@@ -25,8 +25,9 @@ _CURES: dict[FastPath, str] = {
     "compile": f"{_COMPILER} If those are there, delete ~/.cache/strop/compiled.",
     "cuda_graphs": "Update the NVIDIA driver, and unset CUDA_LAUNCH_BLOCKING.",
     "cpu_products": "Install another release of torch.",
-    "cpu_attention": "Install another release of torch.",
+    "cpu_kernels": "It needs a C compiler with OpenMP, such as `apt install gcc`. CC names another.",
 }
+_NEEDED = {"cpu_products": "an x86 CPU with AVX2", "cpu_kernels": "Linux and a C compiler (`apt install gcc`)"}
 
 
 def try_fast_paths(device: torch.device) -> Iterator[Finding]:
@@ -38,7 +39,7 @@ def try_fast_paths(device: torch.device) -> Iterator[Finding]:
         yield from _tried(model, trial)
     for path in ON_GPU + (ON_CPU if device.type == "cpu" else ()):
         if path not in model.fast:
-            needs = "an NVIDIA GPU of compute capability 8.0 or later" if path in ON_GPU else "an x86 CPU with AVX2"
+            needs = _NEEDED.get(path, "an NVIDIA GPU of compute capability 8.0 or later")
             yield Finding(TITLES[path], "absent", f"It needs {needs}.")
 
 

@@ -13,9 +13,13 @@ from strop.learning.scoring import Scoring
 from strop.models.attention.flex import Flex, padded_length
 from strop.models.attention.layout import Layout, depths
 from strop.models.experts import FREE, Forced, Routing
+from strop.models.hardware import trim_heap
 from strop.models.memory import MemoryBudget
 from strop.models.model import Model
 from strop.models.values import ValueModel
+
+_WORTH_TRIMMING = 512
+"""Tokens of a pass."""
 
 
 def micro_batch_sizes(settings: LearnerSettings, memory: MemoryBudget) -> list[int]:
@@ -77,6 +81,9 @@ class Passes:
             hidden, micro = self._forward(whole)
             if (gradient := scoring.add(hidden, micro, self._model.output)) is not None:
                 hidden.backward(gradient)
+                del hidden, gradient
+                if self._model.device.type == "cpu" and len(micro.ids) >= _WORTH_TRIMMING:
+                    trim_heap()
 
     def _forward(self, micro: MicroBatch) -> tuple[Tensor, MicroBatch]:
         """The last layer's states, and the sampled tokens that they predict."""

@@ -12,17 +12,17 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-FastPath = Literal["paged_attention", "flex_attention", "compile", "cuda_graphs", "cpu_products", "cpu_attention"]
+FastPath = Literal["paged_attention", "flex_attention", "compile", "cuda_graphs", "cpu_products", "cpu_kernels"]
 
 ON_GPU: tuple[FastPath, ...] = ("paged_attention", "flex_attention", "compile", "cuda_graphs")
-ON_CPU: tuple[FastPath, ...] = ("cpu_products", "cpu_attention")
+ON_CPU: tuple[FastPath, ...] = ("cpu_products", "cpu_kernels")
 TITLES: dict[FastPath, str] = {
     "paged_attention": "the paged attention kernel",
     "flex_attention": "FlexAttention",
     "compile": "compiled layers",
     "cuda_graphs": "CUDA graphs",
     "cpu_products": "the CPU's packed products",
-    "cpu_attention": "the CPU's decode attention",
+    "cpu_kernels": "the CPU's decode kernels",
 }
 NEEDS: dict[FastPath, FastPath] = {"cuda_graphs": "paged_attention"}
 

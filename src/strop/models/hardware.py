@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from strop.errors import InputError
+from strop.models.slabs import free_idle_slabs
 
 T = TypeVar("T")
 
@@ -52,7 +53,14 @@ def return_freed_memory(device: torch.device) -> None:
     """Allocators keep what is freed, in pieces that the next phase's tensors may not fit and no server can use."""
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
-    elif sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        return
+    free_idle_slabs()
+    trim_heap()
+
+
+def trim_heap() -> None:
+    """Gives the system the gaps between glibc's blocks, which otherwise add up from pass to pass."""
+    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
         libc.malloc_trim(0)
 
 

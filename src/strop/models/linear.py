@@ -1,7 +1,8 @@
 """Faster products on a CPU, in fp32.
 
 BLAS rearranges the weights in every product, which for the few rows of a decode step costs as much as the arithmetic.
-So the sampler keeps a copy that is rearranged once. It exists only while gradients, which are as large, do not.
+`cpu_kernels` avoids that. Without it, the sampler keeps a copy that is rearranged once, and that exists only while
+gradients, which are as large, do not.
 
 Autograd makes each weight's gradient in new memory, and then adds it to the earlier ones. For the head that is its
 whole matrix for every chunk. Here the product itself adds to `.grad`.
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from strop.models import cpu_kernels
 from strop.models.fast_paths import FastPaths
 from strop.models.slabs import Slabs
 
@@ -101,6 +103,8 @@ class _Linear(nn.Linear):
     packed: Tensor | None = None
 
     def forward(self, input: Tensor) -> Tensor:
+        if "cpu_kernels" in self.fast and torch.is_inference_mode_enabled():
+            return self._with_kernels(input)
         if "cpu_products" not in self.fast:
             return super().forward(input)
         if not torch.is_inference_mode_enabled():
@@ -109,6 +113,15 @@ class _Linear(nn.Linear):
             self.packed = torch.ops.mkldnn._reorder_linear_weight(self.weight.detach(), _TYPICAL_ROWS)
         output: Tensor = torch.ops.mkldnn._linear_pointwise.default(input, self.packed, self.bias, "none", [], "")
         return output
+
+    def _with_kernels(self, input: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        has_few_rows = input.numel() <= cpu_kernels.MAX_ROWS * self.in_features
+        fits = self.out_features >= cpu_kernels.LEAST_OUTPUTS and input.shape[-1] == self.in_features
+        if not (has_few_rows and fits and weight.is_contiguous() and input.dtype == weight.dtype == torch.float32):
+            return super().forward(input)
+        output = cpu_kernels.product(input, weight)
+        return output if bias is None else output.add_(bias)
 
 
 class _Embedding(nn.Embedding):
@@ -128,14 +141,11 @@ def use_cpu_products(network: nn.Module, fast: FastPaths) -> None:
     """Its linear layers and embeddings take them for as long as `fast` has them on."""
     kinds = {nn.Linear: _Linear, nn.Embedding: _Embedding}
     for layer in network.modules():
-        if kind := kinds.get(type(layer)):  # type: ignore[arg-type]
+        if kind := kinds.get(type(layer)):
             layer.__class__, vars(layer)["fast"] = kind, fast
 
 
 def drop_packed(network: nn.Module) -> None:
-    """And the slabs that are being filled."""
-    _activations.close()
-    _gradients.close()
     for layer in network.modules():
         if isinstance(layer, _Linear):
             layer.packed = None

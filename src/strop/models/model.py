@@ -13,13 +13,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from strop.models import experts, files, layers, processor, rope, self_check
+from strop.models import cpu_kernels, experts, files, layers, processor, rope, self_check
 from strop.models.attention.blocks import Blocks, Store
 from strop.models.attention.hybrid import Hybrid, mixer_of
 from strop.models.attention.layout import NAME, Branch, Indices, Layout, States
 from strop.models.cards import Card
 from strop.models.experts import Routing
-from strop.models.fast_paths import ON_GPU, FastPath, FastPaths
+from strop.models.fast_paths import ON_CPU, ON_GPU, FastPath, FastPaths
 from strop.models.flat import Flat
 from strop.models.footprint import Footprint
 from strop.models.hardware import device_thread, return_freed_memory, run_on
@@ -95,7 +95,7 @@ class Model:
         self.recurrent = {index for index, layer in enumerate(self.decoder_layers) if mixer_of(layer)}
         self.experts: tuple[int, int] | None = None
         """If its routers are replayed: how many experts a layer has, and how many a token gets."""
-        self.is_tree, self.has_plain_attention, self.fits_kernels, self.keeps_states = False, False, False, True
+        self.is_tree, self.fits_cpu_attention, self.fits_kernels, self.keeps_states = False, False, False, True
         self._stock_attention = self.network.config.get_text_config()._attn_implementation
         self.device = torch.device("cpu") if to_shard else device
         if not to_shard:
@@ -104,7 +104,7 @@ class Model:
         self.device = device
         if settings.kernels == "auto":
             self.fast.on = frozenset(self._fast_paths(to_shard))
-        if "cpu_products" in self.fast:
+        if self.fast.on.intersection(ON_CPU):
             use_cpu_products(self.network, self.fast)
         if "paged_attention" in self.fast and experts.shape_of(self.network.config):
             experts.use_grouped_products(self.network)
@@ -131,7 +131,7 @@ class Model:
             log.info("This %s model shares tokens, but the GPU's own kernels do not cover it.", kind)
         if card.is_cpu and self.dtype == torch.float32 and not is_sharded:
             paths += ["cpu_products"] if has_cpu_products() else []
-            paths += ["cpu_attention"] if self.has_plain_attention else []
+            paths += ["cpu_kernels"] if cpu_kernels.has_compiler() else []
         return paths
 
     @property
@@ -178,7 +178,8 @@ class Model:
             return Flat(branches, self.device, states if self.keeps_states else None)
         if self.recurrent:
             return Hybrid(branches, self.device, self.recurrent, store, states)
-        return Blocks(branches, self.device, store, in_place=bool(store) and "cpu_attention" in self.fast)
+        in_place = bool(store) and self.fits_cpu_attention and "cpu_kernels" in self.fast
+        return Blocks(branches, self.device, store, in_place)
 
     def hidden(
         self,

@@ -15,6 +15,7 @@ from strop.errors import InputError, shorten
 from strop.models import experts, rope
 from strop.models.attention.blocks import Blocks
 from strop.models.attention.layout import Branch, States
+from strop.models.cpu_kernels import HEAD_SIZE_STEP
 
 if TYPE_CHECKING:
     from strop.models.model import Model
@@ -93,8 +94,9 @@ def _tree_problem(model: "Model", ids: list[int], tree: list[Branch], stock: Ten
     ):
         model.experts = shape
     model.windows = probe.windows
-    model.has_plain_attention = probe.is_plain and not model.recurrent
-    model.fits_kernels = model.has_plain_attention and not (model.vision or rope.depends_on_length(config))
+    is_plain = probe.is_plain and not model.recurrent
+    model.fits_cpu_attention = is_plain and not any(size % HEAD_SIZE_STEP for size in probe.head_sizes)
+    model.fits_kernels = is_plain and not (model.vision or rope.depends_on_length(config))
     return None
 
 

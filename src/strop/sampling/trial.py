@@ -49,7 +49,7 @@ def _compare(fast: list[Job], plain: list[Job], limit: float) -> str | None:
 
 SAMPLING = Trial(
     "sampling",
-    ("cpu_products", "cpu_attention", "paged_attention", "flex_attention", "compile", "cuda_graphs"),
+    ("cpu_products", "cpu_kernels", "paged_attention", "flex_attention", "compile", "cuda_graphs"),
     _sample,
     _compare,
 )

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from strop.models.attention.in_place import InPlace
+from strop.models.attention.in_place import MAX_ROWS, InPlace
 from strop.models.attention.layout import Attend, Branch, Compiled, Indices, depths
 from strop.models.memory import MAX_BLOCK_ROWS
 
@@ -140,21 +140,22 @@ class Blocks:
     def __init__(
         self, branches: Sequence[Branch], device: torch.device, store: Store | None = None, in_place: bool = False
     ) -> None:
-        """With `in_place`, a branch of one row reads its keys without copying them."""
+        """With `in_place`, a short branch reads its keys without copying them."""
         self.branches, self._store = branches, store
         self.windows: set[int | None] = set()
         """Those that layers have asked for."""
         self.layers: set[int] = set()
         """Those that have attended."""
+        self.head_sizes: set[int] = set()
         self.is_plain = True
         """Whether all of them have asked for ordinary attention."""
         costs = _ON_CPU if device.type == "cpu" else _ON_ACCELERATOR
         starts = np.cumsum([0, *(branch.rows for branch in branches)])[:-1]
-        alone = np.array([in_place and branch.rows == 1 for branch in branches])
-        blocks = _blocks(list(compress(branches, ~alone)), starts[~alone].tolist(), costs)
+        is_short = np.array([in_place and branch.rows <= MAX_ROWS for branch in branches])
+        blocks = _blocks(list(compress(branches, ~is_short)), starts[~is_short].tolist(), costs)
         self._stacks: list[_Stack | InPlace] = [_Stack(stack, device) for stack in _stacked(blocks, costs)]
-        if alone.any():
-            self._stacks.append(InPlace(starts[alone], [branch.path for branch in compress(branches, alone)]))
+        if is_short.any():
+            self._stacks.append(InPlace(list(compress(branches, is_short)), starts[is_short].tolist()))
         order = np.concatenate([stack.rows for stack in self._stacks])
         self._is_in_order = len(self._stacks) == 1 and np.array_equal(order, np.arange(starts[-1] + branches[-1].rows))
         _, way_back = np.unique(order, return_index=True)
@@ -171,6 +172,7 @@ class Blocks:
         self.windows.add(window)
         self.layers.add(layer)
         self.is_plain &= not more and key.shape == value.shape
+        self.head_sizes.add(query.shape[2])
         if self._store:
             key, value = self._store(layer, key, value)
         if self._is_in_order:

@@ -1,0 +1,73 @@
+"""Decoding on a CPU with the two kernels of `cpu_kernels.c`, which this machine's C compiler builds as a run starts.
+
+A decode step has few rows, so it takes as long as it needs to read the weights and the KV cache. PyTorch's products
+rearrange the weights first, and its attention needs the keys copied together. These read each where it lies.
+"""
+
+import ctypes
+import functools
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+MAX_ROWS = 64
+"""Of a product. With more, BLAS is as fast."""
+LEAST_OUTPUTS = 8
+HEAD_SIZE_STEP = 16
+
+_MOST_GROUP = 32
+_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+
+
+def has_compiler() -> bool:
+    return sys.platform == "linux" and bool(shutil.which(_compiler()[0]))
+
+
+def product(inputs: Tensor, weight: Tensor) -> Tensor:
+    """`inputs @ weight.T`, for a contiguous weight."""
+    inputs, (height, width) = inputs.contiguous(), weight.shape
+    rows, outputs = inputs.numel() // width, inputs.new_empty(*inputs.shape[:-1], height)
+    turned = inputs.new_empty((rows + _MOST_GROUP) * width)
+    _call("product", (inputs, weight, outputs, turned), rows, width, height)
+    return outputs
+
+
+def attend(
+    query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, starts: Tensor, ends: Tensor, longest: int
+) -> Tensor:
+    """Each row of the scaled `query` attends to `slots[start:end]` of the cache, of which there are at most `longest`."""
+    query, keys, values = query.contiguous(), keys.contiguous(), values.contiguous()
+    (rows, heads, size), outputs = query.shape, torch.empty_like(query)
+    tensors = query, keys, values, outputs, query.new_empty(rows, heads, longest), slots, starts, ends
+    _call("attend", tensors, rows, heads, keys.shape[1], size, longest)
+    return outputs
+
+
+def _call(name: str, tensors: tuple[Tensor, ...], *sizes: int) -> None:
+    getattr(_library(), name)(*(each.data_ptr() for each in tensors), *sizes, torch.get_num_threads())
+
+
+def _compiler() -> list[str]:
+    return shlex.split(os.environ.get("CC") or "cc")
+
+
+@functools.cache
+def _library() -> Any:
+    """It takes under a second, and suits only this processor, so it is not kept."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, built = Path(__file__).with_suffix(".c"), Path(folder, "kernels.so")
+        done = subprocess.run([*_compiler(), *_FLAGS, source, "-o", built, "-lm"], capture_output=True, text=True)
+        if done.returncode:
+            raise OSError(f"the C compiler failed: {done.stderr}")
+        library = ctypes.CDLL(str(built))
+    library.product.argtypes = [ctypes.c_void_p] * 4 + [ctypes.c_int64] * 4
+    library.attend.argtypes = [ctypes.c_void_p] * 8 + [ctypes.c_int64] * 6
+    return library

@@ -134,6 +134,17 @@ def test_a_backward_pass_that_fails_halfway_leaves_no_gradient_behind(train, mon
     assert left == {"cpu_kernels"}
 
 
+def test_an_error_that_does_not_come_again_turns_nothing_off(train, monkeypatch):
+    backward, calls = linear._Lookup.backward, []
+
+    def failing_once(context, gradient):
+        calls.append(None)
+        return fail() if len(calls) == 2 else backward(context, gradient)
+
+    monkeypatch.setattr(linear._Lookup, "backward", failing_once)
+    assert train() == (all_paths(False), []) and len(calls) > 2
+
+
 def test_a_bug_in_the_users_loss_is_not_blamed_on_a_fast_path(recipe, monkeypatch, capsys):
     monkeypatch.setattr("strop.training.update.policy_objective", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):

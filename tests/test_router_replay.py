@@ -43,6 +43,7 @@ def shake(model):
 def experts_at_work(model):
     """What each layer's experts are handed from now on, which is after the router and all that we do to it."""
     seen = {}
+    model.fast.proven |= {"sampling", "training"}  # their passes would be seen too
     for number, layer in enumerate(model.decoder_layers):
         if hasattr(layer.mlp, "experts"):
             hook = lambda _, given, number=number: seen.setdefault(number, []).append(given[1].sort().values)  # noqa: E731

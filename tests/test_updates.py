@@ -12,7 +12,6 @@ from strop.agents.rules import Rules
 from strop.algorithms.losses import LOSSES
 from strop.algorithms.settings import Aggregation, AlgorithmSettings
 from strop.errors import InputError, RunError
-from strop.learning import scoring
 from strop.learning.learner import LearnerSettings
 from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam
@@ -84,7 +83,7 @@ def forked_groups():
 def test_no_gradient_depends_on_how_the_batch_is_split(model_folder, monkeypatch, algorithm):
     options = {"algorithm": algorithm, "updates_per_step": 2, "epochs_per_step": 2}
     whole = update(model_folder(), forked_groups(), **options)
-    monkeypatch.setitem(scoring._CHUNK_LOGITS, "cpu", 2 * tiny.VOCABULARY)
+    monkeypatch.setattr("strop.models.memory.MemoryBudget.head_rows", 2)
     split = update(model_folder(), forked_groups(), budget=1, **options)
     assert split["tokens/computed"] > whole["tokens/computed"] and len(whole["gradients"]) == 4
     assert whole["gradients"][0].any() and whole["drift"] > 0.01, "the weights must move, or every ratio would be 1"

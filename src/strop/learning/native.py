@@ -10,7 +10,7 @@ import torch
 from strop.learning.learner import Batch, LearnerSettings, Loss, Output, selected
 from strop.learning.optimizer import Adam, Optimizer
 from strop.learning.passes import Passes
-from strop.learning.trial import training_trial
+from strop.learning.trial import PATHS, training_trial
 from strop.models.hardware import return_freed_memory, take_peak_memory
 from strop.models.model import Model
 from strop.models.trials import prove
@@ -74,7 +74,7 @@ class NativeLearner(Passes):
             return work()
         while True:
             try:
-                return self._model.fast.attempt(work, start_over)
+                return self._model.fast.attempt(work, start_over, PATHS)
             except torch.OutOfMemoryError:
                 if self._shrink == _MAX_SHRINK:
                     raise

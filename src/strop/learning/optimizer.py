@@ -126,6 +126,8 @@ class Optimizer:
         return self._adamw.state[master][name]  # type: ignore[no-any-return]
 
     def save(self, file: Path) -> None:
+        if self._in_main_memory:  # or writing would make a second copy there
+            self.park()
         states = {self._names[each]: self._adamw.state.get(master, {}) for each, master in self._masters.items()}
         save_file({f"{name}/{key}": value for name, state in states.items() for key, value in state.items()}, file)
 

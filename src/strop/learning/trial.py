@@ -16,18 +16,23 @@ from strop.learning.learner import Batch, LearnerSettings
 from strop.learning.packing import pack_cheaply
 from strop.learning.passes import Passes
 from strop.learning.scoring import Scoring
+from strop.models.experts import can_replay, shape_of
+from strop.models.fast_paths import FastPath
 from strop.models.model import Model
 from strop.models.trials import Trial
 
 _Result = tuple[Tensor, dict[str, list[Tensor]]]
 """Log-probabilities, and gradients by the kind of parameter."""
 
+PATHS: tuple[FastPath, ...] = ("cpu_products", "flex_attention", "compile")
+"""Those that a learner uses."""
+
 _FLOOR = 0.01
 """Of the largest gradient. A smaller one, such as that of the keys' bias, is mostly rounding."""
 
 
 def training_trial(settings: LearnerSettings) -> Trial:
-    return Trial("training", ("cpu_products", "flex_attention", "compile"), partial(_train, settings), _compare)
+    return Trial("training", PATHS, partial(_train, settings), _compare)
 
 
 def _train(settings: LearnerSettings, model: Model) -> _Result:
@@ -37,6 +42,8 @@ def _train(settings: LearnerSettings, model: Model) -> _Result:
     start = Segment(None, "prompt", prompt)
     episodes = [Episode({}, segments=[start, Segment(0, "demonstration", reply)]) for reply in replies]
     batch = Batch(episodes, {"weight": torch.from_numpy(rng.normal(size=3 * size)).float()})
+    if can_replay(config := model.network.config):  # whatever the recipe says
+        model.experts = shape_of(config)
     scoring = Scoring(model, 1.0, batch, _loss)
     with torch.enable_grad():
         for micro in pack_cheaply(episodes, [4 * size if model.is_tree else 1]):

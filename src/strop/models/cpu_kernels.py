@@ -43,7 +43,7 @@ def product(inputs: Tensor, weight: Tensor) -> Tensor:
 def attend(
     query: Tensor, keys: Tensor, values: Tensor, slots: Tensor, starts: Tensor, ends: Tensor, longest: int
 ) -> Tensor:
-    """Each row of the scaled `query` attends to `slots[start:end]` of the cache, of which there are at most `longest`."""
+    """Each row of the scaled `query` attends to the cache's `slots[start:end]`, which are at most `longest`."""
     query, keys, values = query.contiguous(), keys.contiguous(), values.contiguous()
     (rows, heads, size), outputs = query.shape, torch.empty_like(query)
     tensors = query, keys, values, outputs, query.new_empty(rows, heads, longest), slots, starts, ends

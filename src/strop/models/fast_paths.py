@@ -1,7 +1,7 @@
 """The fast paths of a model. Each can be turned off alone, which costs speed and never the run."""
 
 import logging
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Literal, TypeVar
 
 import torch
@@ -51,27 +51,27 @@ class FastPaths:
             log.warning("The run goes on without %s. %s%s", " and ".join(lost), advice, reasons)
         self.on = kept
 
-    def attempt(self, work: Callable[[], T], start_over: Callable[[], None]) -> T:
-        """Does the work. If it raises, finds the path without which it succeeds, and turns that off.
+    def attempt(self, work: Callable[[], T], start_over: Callable[[], None], uses: Sequence[FastPath]) -> T:
+        """Does the work. If it raises, turns off the one of the paths that it `uses` without which it succeeds.
 
         A trial cannot meet every shape, so a compiler may fail late. If the plain path fails too, the fault is
         elsewhere, perhaps in a user's loss: its error is raised, and all paths stay on.
         """
+        before, suspects = self.on, tuple(path for path in reversed(uses) if path in self.on)
         try:
             return work()
         except Exception as error:
-            if not self.on or not is_breakdown(error):
+            if not suspects or not is_breakdown(error):
                 raise
             cause = describe(error)
-        before = self.on
-        suspects = [(path,) for path in reversed(TITLES) if path in before]
-        for paths in dict.fromkeys([*suspects, tuple(path for (path,) in suspects)]):
+        # First as it was: a library that is short of memory raises an error of its own, and may now have room.
+        for paths in dict.fromkeys([(), *((path,) for path in suspects), suspects]):
             start_over()
             self.on = self.without(paths)
             try:
                 result = work()
             except Exception as error:
-                if len(paths) == len(before) or not is_breakdown(error):
+                if paths == suspects or not is_breakdown(error):
                     raise
                 continue
             finally:

@@ -71,7 +71,9 @@ class Model:
         self.lend_memory: Callable[[], int] | None = None
         """Set by a learner on the same device. It clears what it can spare until its next update, and says how much."""
         path = str(trained) if trained and not settings.lora else settings.path
-        dtype = None if to_shard else torch.float32 if learns and not settings.lora else self.dtype
+        dtype: torch.dtype | None = torch.float32 if learns and not settings.lora else self.dtype
+        if to_shard and path == settings.path:  # a checkpoint's master weights are fp32, whatever it says
+            dtype = None
         self.settings, self._rope_tokens = settings, (trained and rope.saved_pin(trained)) or settings.rope_tokens
         self.network = files.load_network(path, dtype, self._rope_tokens)
         sees = self.network.config.model_type in files.WITH_VISION

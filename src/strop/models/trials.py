@@ -5,6 +5,7 @@ And rounding has not added up over its depth, so the limits can be tight in bf16
 """
 
 import copy
+import gc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -56,12 +57,24 @@ def prove(model: Model, trial: Trial) -> None:
 
 
 def _failures(model: Model, trial: Trial, paths: Sequence[FastPath]) -> dict[FastPath, str]:
-    bench = Bench(model, trial)
-    # Usually all pass together, which spares compiling for each alone.
-    verdicts = bench.one_by_one(paths) if bench.problem_with(paths) else []
-    del bench
+    try:
+        bench = Bench(model, trial)
+    except Exception as error:
+        failures = dict.fromkeys(paths, f"its trial could not be set up: {describe(error)}")
+    else:
+        # Usually all pass together, which spares compiling for each alone.
+        verdicts = bench.one_by_one(paths) if bench.problem_with(paths) else []
+        failures = {verdict.path: verdict.problem for verdict in verdicts if verdict.problem}
+        del bench
+    _collect(model)
     model.forget_copies()
-    return {verdict.path: verdict.problem for verdict in verdicts if verdict.problem}
+    return failures
+
+
+def _collect(model: Model) -> None:
+    """A trial's graphs and layers are held in cycles. They take memory, and must not be freed during a capture."""
+    if model.device.type != "cpu":
+        gc.collect()
 
 
 class Bench:
@@ -72,6 +85,7 @@ class Bench:
         self._expected = self.run_with(())
 
     def run_with(self, paths: Sequence[FastPath]) -> Any:
+        _collect(self._model)
         self._model.fast.on = frozenset(paths)
         return self._trial.run(self._model)
 
@@ -105,7 +119,9 @@ def _first_layers(model: Model) -> Model:
     shared |= {id(config): config for config in (network.config, network.config.get_text_config())}
     unused = {parameter for layer in dropped for parameter in layer.parameters()}
     for parameter in set(network.parameters()) - unused:
-        shared[id(parameter)] = nn.Parameter(parameter.data.to(model.device, model.dtype), parameter.requires_grad)
+        value = parameter.data.to(model.device, model.dtype)
+        # Some models have biases and norms in the hundreds, where bf16's rounding alone would pass the limits.
+        shared[id(parameter)] = nn.Parameter(value.clamp(-1, 1) if value.ndim == 1 else value, parameter.requires_grad)
     linear.drop_packed(network)
     small.network = copy.deepcopy(network, shared)
     for stack in small.network.modules():

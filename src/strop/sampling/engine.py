@@ -16,6 +16,7 @@ from strop.errors import Diverged
 from strop.models.attention.flex import TILE
 from strop.models.attention.prefill import PagedPrefill
 from strop.models.experts import Routing
+from strop.models.fast_paths import ON_CPU, ON_GPU
 from strop.models.memory import MAX_DECODE_ROWS, SAMPLING_HEAD_ROWS
 from strop.models.model import Model
 from strop.sampling import graphs
@@ -81,7 +82,7 @@ class Engine:
 
         while True:
             try:
-                self._model.fast.attempt(work, start_over)
+                self._model.fast.attempt(work, start_over, ON_CPU + ON_GPU)
                 break
             except torch.OutOfMemoryError:
                 if not self._shrink():

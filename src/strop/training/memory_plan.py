@@ -53,7 +53,8 @@ class MemoryPlan:
             is_fast=self.card.is_recent_gpu and recipe.model.kernels == "auto" and footprint.is_dense_text,
         )
         if not self.learns and (recipe.cluster or recipe.sampler.use != "embedded"):
-            budget = replace(budget, optimizer=4 * footprint.trained)  # a learner checks the replicas' weights
+            # A learner checks the replicas' weights. It has any master weights, and never gets Adam's moments.
+            budget = replace(budget, optimizer=footprint.optimizer - 8 * footprint.trained)
         if recipe.cluster:
             budget = self._sharded(budget, recipe.cluster.learners)
         others = footprint.weights if recipe.cluster and self._samples_here == "embedded" else 0

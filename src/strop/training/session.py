@@ -32,7 +32,7 @@ def session() -> Iterator[Display]:
         try:
             yield stack.enter_context(Display().open())
         except torch.OutOfMemoryError as error:
-            cures = "`rollout.max_context_tokens`, or set `model.lora` or `learner.offload`"
+            cures = "`learner.micro_batch_tokens` or the context, or set `model.lora` or `learner.offload`"
             raise RunError(f"The device ran out of memory. Lower {cures}.\n{error}") from None
 
 

@@ -66,6 +66,7 @@ class Setup:
         self.knows_card = bool(gpu) or not recipe.cluster
         """That of a cluster is known only once its workers are placed."""
         self.config = files.load_config(self.model.path)
+        files.network_class(self.config)  # refuses what is no causal language model, ahead of its tokenizer
         if recipe.model.vision.changed() and self.config.model_type not in files.WITH_VISION:
             raise InputError(f"model.vision: strop gives no images to a {self.config.model_type} model")
         self.data = recipe.data

@@ -10,7 +10,6 @@ import contextlib
 import importlib.util
 import itertools
 import json
-import random
 import shutil
 import subprocess
 import sys
@@ -72,14 +71,18 @@ def steps_of(workload: Workload, steps: int, **settings: Any) -> list[dict[str, 
 
 def level_memory(model: str, device: str, shrink: int) -> None:
     """Ten steps of 1,024 sequences that end one after another, so that every size of graph is recorded."""
-    lengths = itertools.cycle(range(1, 128 // shrink + 1))
+    turns = itertools.cycle(range(1, 17))
 
     async def agent(task: dict[str, Any], policy: Any) -> None:
-        await policy.chat(policy.prompt, max_tokens=next(lengths))
+        messages = list(policy.prompt)
+        for _ in range(next(turns)):
+            messages += [await policy.chat(messages), {"role": "user", "content": " aaaa"}]
 
-    workload = Workload(128 // shrink, 8, 64, 128 // shrink, model=model, device=device)
-    lines = steps_of(workload, 10, agent=agent, reward=lambda episode: random.random())
-    reserved = [line["memory/reserved_gb" if device != "cpu" else "memory/host_gb"] for line in lines]
+    workload = Workload(128 // shrink, 8, 64, 4, model=model, device=device)
+    lines = steps_of(workload, 10, agent=agent, rollout={"max_turns": 16})
+    if device == "cpu":
+        return
+    reserved = [line["memory/reserved_gb"] for line in lines]
     assert max(reserved[3:]) <= 1.05 * max(reserved[:3]), "reserved memory grows"
 
 

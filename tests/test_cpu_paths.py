@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import tiny
 
 from strop.learning.picked import PickedLogprobs
-from strop.models import cpu_kernels, linear, slabs
+from strop.models import cpu_kernels, keeping, linear, slabs
 from strop.models.attention.blocks import Blocks
 from strop.models.attention.layout import Branch
 from strop.models.fast_paths import FastPaths
@@ -84,7 +84,7 @@ def test_gradients_add_up_in_place_also_where_a_layer_changes_a_kept_product(mon
 
         for ids in ([[1, 2, 1]], [[5, 1]]):
             states = embed(torch.tensor(ids))
-            (linear.keeping_only_products(layer, states) if paths else layer(states)).sum().backward()
+            (keeping.keeping_only_products(layer, states) if paths else layer(states)).sum().backward()
         return [each.grad for each in network.parameters()]
 
     torch.testing.assert_close(gradients(["cpu_products"]), gradients([]))

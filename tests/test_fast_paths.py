@@ -107,6 +107,7 @@ HEADS = {"SmolLM2": (9, 3, 64), "Qwen3-8B": (32, 8, 128), "Qwen2.5-1.5B": (12, 2
 HEADS |= {"Gemma 3": (8, 4, 256), "one key head": (32, 1, 128)}
 
 
+@pytest.mark.simulation
 def test_the_kernels_fit_each_cards_shared_memory_and_registers():
     cases = [(card, *shape, 2) for card in (89, 90) for shape in HEADS.values()]
     cases += [(80, *HEADS["Gemma 3"], MANY_SPLITS), (86, *HEADS["Qwen3-8B"], MANY_SPLITS)]
@@ -178,6 +179,7 @@ def test_compiled_bursts_sample_what_plain_passes_do_also_after_an_update(
     assert 0 < compilations[0] == compilations[1], "programs outlive an update"
 
 
+@pytest.mark.simulation
 def test_graphs_of_the_real_kernel_outlive_an_update_and_share_one_pool_and_stream(model_folder, monkeypatch):
     captures = simulated_gpu.install(monkeypatch, real_kernel=True) if DEVICE == "cpu" else pytest.skip("a simulation")
     plain, fast = plain_and_fast(model_folder("odd_heads"))
@@ -186,7 +188,7 @@ def test_graphs_of_the_real_kernel_outlive_an_update_and_share_one_pool_and_stre
     decoder = Decoder(fast)
     decoder._graph(graphs._Shape(4, 1, False))
     assert [shape.rows for shape in decoder._graphs] == [8, 4], "the largest comes first"
-    assert captures[-1] == captures[-2]
+    assert captures[-1] == captures[-2], "graphs share memory only in one pool and on one stream"
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a simulation")

@@ -20,6 +20,8 @@ from strop.sampling.replica import Stay
 from strop.sampling.sampler import Params, SamplerSettings
 from strop.sampling.stays import Stays
 
+pytestmark = pytest.mark.simulation
+
 CAPACITY, MOST_SAMPLED, PROMPT, GROUP = 81_500, 4096, 200, 8
 
 

@@ -48,7 +48,7 @@ def _tried(model: Model, trial: Trial) -> Iterator[Finding]:
     if not paths:
         return
     bench = Bench(model, trial)
-    plain_ms, verdicts = _milliseconds(bench, []), {each.path: each for each in bench.one_by_one(paths)}
+    verdicts = {each.path: each for each in bench.one_by_one(paths)}
     for path in paths:
         name = f"{TITLES[path]}, in {trial.name}"
         if not (verdict := verdicts.get(path)):
@@ -57,7 +57,7 @@ def _tried(model: Model, trial: Trial) -> Iterator[Finding]:
             yield Finding(name, "failed", verdict.problem, _CURES[path], verdict.first_s)
         else:
             passed.append(path)
-            detail = f"Done again, the trial takes {_milliseconds(bench, passed):.0f} ms, and {plain_ms:.0f} ms plain."
+            detail = f"It agrees with the plain path. A second time, it takes {_milliseconds(bench, passed):.0f} ms."
             yield Finding(name, "ok", detail, seconds=verdict.first_s)
 
 

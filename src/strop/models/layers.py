@@ -14,7 +14,7 @@ from strop.models.attention import hybrid
 from strop.models.attention.layout import Layout
 from strop.models.compiling import compiled
 from strop.models.experts import Routing
-from strop.models.linear import keeping_only_products
+from strop.models.keeping import keeping_only_products
 
 
 def of_decoder(network: Any) -> list[nn.Module]:

@@ -8,47 +8,18 @@ Autograd makes each weight's gradient in new memory, and then adds it to the ear
 whole matrix for every chunk. Here the product itself adds to `.grad`.
 """
 
-import contextlib
-from collections import deque
-from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from strop.models import cpu_kernels
 from strop.models.fast_paths import FastPaths
+from strop.models.keeping import once
 from strop.models.slabs import Slabs
 
 _TYPICAL_ROWS = 32
 _activations, _gradients = Slabs(), Slabs()
-
-_Results = deque[tuple[Tensor, int]]
-"""Products in the order in which they were made, each with its version, which an operation in place raises."""
-_to_keep = ContextVar[_Results | None]("to_keep", default=None)
-_kept = ContextVar[_Results | None]("kept", default=None)
-
-
-def keeping_only_products(layer: Callable[..., Any], *args: Any) -> Any:
-    """Activation checkpointing that computes no product twice.
-
-    Norms and activations are about as quick to compute again as their memory is to get from the system. torch's own
-    selective checkpointing does the same, but passes every operation through Python.
-    """
-    results = _Results()
-    contexts = _set(_to_keep, results), _set(_kept, results)
-    return checkpoint(layer, *args, use_reentrant=False, preserve_rng_state=False, context_fn=lambda: contexts)
-
-
-@contextlib.contextmanager
-def _set(variable: ContextVar[_Results | None], results: _Results) -> Iterator[None]:
-    token = variable.set(results)
-    try:
-        yield
-    finally:
-        variable.reset(token)
 
 
 class _Product(torch.autograd.Function):
@@ -56,17 +27,13 @@ class _Product(torch.autograd.Function):
     def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.weight = weight
         context.save_for_backward(input if weight.requires_grad else None)
-        if kept := _kept.get():
-            output, version = kept.popleft()
-            if output._version == version:
-                return output
-        output = _activations.empty(*input.shape[:-1], len(weight))
-        torch.mm(input.reshape(-1, weight.shape[1]), weight.T, out=output.view(-1, len(weight)))
-        if bias is not None:
-            output.add_(bias)
-        if (to_keep := _to_keep.get()) is not None:
-            to_keep.append((output.detach(), output._version))
-        return output
+
+        def multiply() -> list[Tensor]:
+            output = _activations.empty(*input.shape[:-1], len(weight))
+            torch.mm(input.reshape(-1, weight.shape[1]), weight.T, out=output.view(-1, len(weight)))
+            return [output if bias is None else output.add_(bias)]
+
+        return once(multiply)[0]
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor | None]:

@@ -20,6 +20,7 @@ from torch.utils.checkpoint import checkpoint
 
 from strop.models.attention.in_place import MAX_ROWS, InPlace
 from strop.models.attention.layout import Attend, Branch, Compiled, Indices, depths
+from strop.models.keeping import attention_once, is_keeping
 from strop.models.memory import MAX_BLOCK_ROWS
 
 Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
@@ -98,7 +99,11 @@ class _Stack:
             each.index_select(0, self._keys).unflatten(0, (self.count, -1)).transpose(1, 2) for each in (key, value)
         )
         mask = self._mask(window, group, query)
-        attention = _by_hand if more else torch.nn.functional.scaled_dot_product_attention
+        attention: Callable[..., Tensor] = torch.nn.functional.scaled_dot_product_attention
+        if more:
+            attention = _by_hand
+        elif is_keeping() and key.shape == value.shape:
+            attention = attention_once
         # Not cuDNN's, which makes a new plan for every shape.
         with sdpa_kernel(_ON_CUDA) if query.is_cuda else contextlib.nullcontext():
             output: Tensor = attention(folded, keys, values, mask, scale=scale, **more)

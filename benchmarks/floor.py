@@ -6,10 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from workloads import Workload
 
-from strop.models.cards import Card
-from strop.models.files import load_config
-from strop.models.footprint import Footprint
 from strop.models.hardware import choose_device, synchronize
+from strop.models.loading.files import load_config
+from strop.models.memory.cards import Card
+from strop.models.memory.footprint import Footprint
 from strop.models.settings import ModelSettings
 
 

@@ -26,9 +26,9 @@ from strop.chat.settings import ChatSettings
 from strop.data.tasks import Task
 from strop.rewards.grader import Grader
 from strop.rewards.reward import Context
-from strop.sampling.sampler import Generation, Params
+from strop.sampling.sampler import Generation, SamplingParams
 from strop.services.server import Listener
-from strop.services.services import Services
+from strop.shared_services import Services
 from strop.tools.toolbox import Toolbox
 
 TURNS = 6
@@ -79,7 +79,7 @@ async def play(chat, http, routes, episodes, at_once, sentences):
         await all_are_open.wait()
 
     async def one(number):
-        task, rules = Task({"number": number}, "", [], None), Rules(Params(99), TURNS, 100_000)
+        task, rules = Task({"number": number}, "", [], None), Rules(SamplingParams(99), TURNS, 100_000)
         [episode] = await runner.group(Echo(chat), task, 1, rules)
         words = re.findall(r"code\w+", chat.codec.decode(episode.ids(len(episode.segments) - 1)))
         assert words == [f"code{number}x{turn // 2}" for turn in range(2 * TURNS)] and len(episode.leaves) == 1

@@ -29,8 +29,8 @@ from strop.doctor.report import as_text, examine
 from strop.models.hardware import choose_device, synchronize
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
-from strop.sampling.embedded import EmbeddedSampler
-from strop.sampling.sampler import Params, SamplerSettings
+from strop.sampling.embedded.sampler import EmbeddedSampler
+from strop.sampling.sampler import SamplerSettings, SamplingParams
 
 PART_S = 600
 _SKIPPED = 77
@@ -49,7 +49,10 @@ def doctor(model: str, device: str, shrink: int) -> None:
 def tests(model: str, device: str, shrink: int) -> None:
     """Among them, a small model learns a tool task from random weights."""
     chosen = "cuda or test_fast_paths" if device != "cpu" else "test_padded_lengths"
-    files = [f"tests/test_{name}.py" for name in ("fast_paths", "learner", "memory", "sampler")]
+    files = [
+        f"tests/{name}.py"
+        for name in ("models/test_fast_paths", "models/test_memory", "learning/test_learner", "sampling/test_sampler")
+    ]
     command = [sys.executable, "-m", "pytest", "-n", "4", "-q", "-rP", "--show-capture=stdout", "-k", chosen, *files]
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
 
@@ -128,7 +131,9 @@ def overhead(model: str, device: str, shrink: int) -> None:
     async def seconds(tokens: int) -> float:
         await sampler.release()
         started = time.perf_counter()
-        await asyncio.gather(*(sampler.generate([4 + n // 8] * 256, Params(tokens, n)) for n in range(1024 // shrink)))
+        await asyncio.gather(
+            *(sampler.generate([4 + n // 8] * 256, SamplingParams(tokens, n)) for n in range(1024 // shrink))
+        )
         synchronize(loaded.device)
         return time.perf_counter() - started
 

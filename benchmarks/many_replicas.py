@@ -19,10 +19,11 @@ import torch
 
 import strop
 from strop.learning.learner import Output
-from strop.sampling.pool import Fleet, Pool
+from strop.runs.folder import RunFolder
+from strop.runtime import session
+from strop.runtime.local import LocalLauncher
+from strop.sampling.pool.pool import Pool, ReplicaSet
 from strop.sampling.sampler import Generation, Usage
-from strop.training import commands
-from strop.training.parts import Parts
 
 TURNS, TURN_S, SAMPLES, BLOCK = 4, 5.0, 8, 16
 WORDS = "river stone market winter engine paper garden signal harbour candle".split()  # noqa: SIM905
@@ -85,9 +86,6 @@ class SimulatedLearner:
     async def peak_memory(self):
         return {"host": 0}
 
-    def weights(self):
-        return None
-
 
 def simulated(tally, count, round_robin):
     turns = itertools.count()
@@ -103,17 +101,19 @@ def simulated(tally, count, round_robin):
                 self._move(session, self._awake[next(turns) % len(self._awake)])
             return await super()._ask(session, ids, work)
 
-    class Simulated(Parts):
-        def _learner(self, kind, trained):
+    class Simulated(LocalLauncher):
+        def learner(self, model_class, trained):
             return SimulatedLearner()
 
-        def _sampler(self, policy):
+        def embedded_sampler(self, trained):
             async def make(name):
                 return SimulatedReplica(name, codec.encode, tally)
 
-            codec, makers = self._setup.chat.codec, {str(number): partial(make, str(number)) for number in range(count)}
-            self._pools.append(Counted(Fleet(lambda: makers), codec.decode, 60))
-            return self._pools[-1]
+            codec, makers = (
+                self.plan.prompts.codec,
+                {str(number): partial(make, str(number)) for number in range(count)},
+            )
+            return Counted(ReplicaSet(lambda: makers), None, codec.decode, 60)
 
     return Simulated
 
@@ -135,7 +135,7 @@ def main(episodes=10_000, replicas=256):
     logging.disable(logging.WARNING)
     tasks = int(episodes) // SAMPLES
     for routing in ("by prefix", "round robin"):
-        commands.Parts = simulated(tally := Tally(), int(replicas), routing == "round robin")
+        session.LocalLauncher = simulated(tally := Tally(), int(replicas), routing == "round robin")
         recipe = {
             "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
             "data": {"train": lambda: [{"prompt": text(number, 300)} for number in range(tasks)]},
@@ -147,7 +147,7 @@ def main(episodes=10_000, replicas=256):
         }
         with tempfile.TemporaryDirectory() as folder:
             started = time.process_time()
-            [line] = commands.RunFolder(strop.train(recipe | {"output": folder})).metrics()
+            [line] = RunFolder(strop.train(recipe | {"output": folder})).metrics()
         own_ms = 1000 * (time.process_time() - started - tally.own_s) / line["episodes"]
         print(
             f"{routing}: {line['episodes']:,} episodes of {line['turns/mean']:g} turns, "

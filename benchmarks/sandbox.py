@@ -17,7 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from strop import Episode
-from strop.services.sandbox import bubblewrap
+from strop.sandbox import bubblewrap
 from strop.tools.built_in import tool_settings
 from strop.tools.toolbox import Request, Toolbox
 

@@ -16,8 +16,8 @@ from workloads import Workload
 
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
-from strop.sampling.embedded import EmbeddedSampler
-from strop.sampling.sampler import Params, SamplerSettings
+from strop.sampling.embedded.sampler import EmbeddedSampler
+from strop.sampling.sampler import SamplerSettings, SamplingParams
 
 WORKLOAD, TURNS, RESULT_TOKENS = Workload(tasks=4, samples_per_task=8, prompt_tokens=32, new_tokens=32), 4, 4
 EPISODES = WORKLOAD.tasks * WORKLOAD.samples_per_task
@@ -43,7 +43,7 @@ async def rollout(
         ids = list(prompts[number // WORKLOAD.samples_per_task])
         with sampler.session(TURNS * WORKLOAD.new_tokens) as generate:
             for turn in range(TURNS):
-                ids += (await generate(ids, Params(WORKLOAD.new_tokens, number))).ids
+                ids += (await generate(ids, SamplingParams(WORKLOAD.new_tokens, number))).ids
                 if turn < TURNS - 1:
                     await asyncio.sleep(waits[number][turn])
                     await barrier.wait()

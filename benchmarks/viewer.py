@@ -21,10 +21,10 @@ import pyarrow.dataset
 from playwright.sync_api import expect, sync_playwright
 
 import strop
+from strop.config.recipe_files import as_plain
 from strop.episodes.episode import Call, Episode, Segment
 from strop.runs import episodes
 from strop.runs.folder import RunFolder
-from strop.training.recipe_files import as_plain
 
 WORDS = ["".join(random.Random(n).choices("abcdefghijklmnop", k=2 + n % 7)) for n in range(5000)]
 

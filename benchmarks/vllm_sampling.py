@@ -16,8 +16,8 @@ from workloads import WORKLOADS
 
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
-from strop.sampling.embedded import EmbeddedSampler
-from strop.sampling.sampler import Params, SamplerSettings
+from strop.sampling.embedded.sampler import EmbeddedSampler
+from strop.sampling.sampler import SamplerSettings, SamplingParams
 
 WORKLOAD = WORKLOADS["grouped"]
 
@@ -34,7 +34,9 @@ def with_vllm(port: int, prompts: list[list[int]]) -> list[int]:
 async def with_strop(sampler: EmbeddedSampler, prompts: list[list[int]]) -> list[int]:
     await sampler.release()  # as after an update, so that packing the weights counts
     requests = enumerate(prompts * WORKLOAD.samples_per_task)
-    turns = await asyncio.gather(*(sampler.generate(ids, Params(WORKLOAD.new_tokens, seed)) for seed, ids in requests))
+    turns = await asyncio.gather(
+        *(sampler.generate(ids, SamplingParams(WORKLOAD.new_tokens, seed)) for seed, ids in requests)
+    )
     return [len(turn.ids) for turn in turns]
 
 

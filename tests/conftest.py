@@ -11,8 +11,8 @@ from hypothesis import settings
 
 from strop.cli.main import main
 from strop.errors import InputError
-from strop.services.sandbox.local import Launcher
-from strop.services.sandbox.settings import SandboxSettings
+from strop.sandbox.local import Launcher
+from strop.sandbox.settings import SandboxSettings
 
 if os.environ.get("PYTEST_XDIST_WORKER"):  # the other has a core too
     os.environ["OMP_NUM_THREADS"] = "1"

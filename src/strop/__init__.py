@@ -4,12 +4,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from strop.api import evaluate, train
+    from strop.config.recipe import Recipe
     from strop.episodes.episode import Episode
     from strop.errors import Outage
     from strop.runs.episodes import load_episodes
     from strop.tools.result import ToolResult
-    from strop.training.commands import evaluate, train
-    from strop.training.recipe import Recipe
 
 __all__ = ["Episode", "Outage", "Recipe", "ToolResult", "evaluate", "load_episodes", "train"]
 
@@ -17,11 +17,11 @@ __all__ = ["Episode", "Outage", "Recipe", "ToolResult", "evaluate", "load_episod
 _HOMES = {
     "Episode": "episodes.episode",
     "Outage": "errors",
-    "Recipe": "training.recipe",
+    "Recipe": "config.recipe",
     "ToolResult": "tools.result",
-    "evaluate": "training.commands",
+    "evaluate": "api",
     "load_episodes": "runs.episodes",
-    "train": "training.commands",
+    "train": "api",
 }
 
 

@@ -63,3 +63,8 @@ def _sync(path: Path) -> None:
 
 def cache_folder(name: str) -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "strop", name)
+
+
+def nearest_folder(path: Path) -> Path:
+    """Return the path if it is a folder, or else its nearest ancestor that is."""
+    return next(folder for folder in (path, *path.parents) if folder.is_dir())

@@ -1,17 +1,19 @@
 """The base of every recipe section. Each section is defined beside the component that it configures."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
 
 import pydantic
 
-from strop.errors import did_you_mean
+from strop.errors import InputError, did_you_mean
 
 
 class Settings(pydantic.BaseModel):
-    model_config = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False, validate_assignment=True)
+    model_config = pydantic.ConfigDict(
+        extra="forbid", allow_inf_nan=False, validate_assignment=True, use_attribute_docstrings=True
+    )
 
     short_form: ClassVar[str | None] = None
     """The key that a bare value stands for: `model: x` is `model: {path: x}`."""
@@ -32,6 +34,16 @@ class Settings(pydantic.BaseModel):
         """The keys that do not have their defaults."""
         fields = type(self).model_fields
         return {key for key, value in self if value != fields[key].get_default(call_default_factory=True)}
+
+
+def refuse_unused(keys: Iterable[str], circumstance: str) -> None:
+    """Raise an InputError for the first of `keys`, if there is any: a key that is set must never be ignored.
+
+    The message reads "`key` has no effect <circumstance>", so a circumstance is such as "on the embedded sampler".
+    """
+    unused = sorted(keys)
+    if unused:
+        raise InputError(f"`{unused[0]}` has no effect {circumstance}")
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,9 +11,9 @@ import typer.main
 
 import strop
 from strop.cli.main import app
+from strop.config.recipe_files import BUILT_IN, built_in_recipes
 from strop.episodes import episode
 from strop.settings import ByUse
-from strop.training.recipe_files import BUILT_IN, built_in_recipes
 
 
 def surface():

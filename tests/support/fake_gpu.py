@@ -22,14 +22,15 @@ from torch.utils._pytree import tree_leaves
 from strop.learning.learner import LearnerSettings
 from strop.learning.packing import pack_cheaply
 from strop.learning.passes import Passes
-from strop.models import compiling, files, self_check
-from strop.models.cards import Card
-from strop.models.footprint import Footprint
+from strop.models.fast_paths import compiling
+from strop.models.loading import files, self_check
 from strop.models.lora import adapt
-from strop.models.memory import MAX_DECODE_ROWS, MemoryBudget
+from strop.models.memory.budget import MAX_DECODE_ROWS, MemoryBudget
+from strop.models.memory.cards import Card
+from strop.models.memory.footprint import Footprint
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
-from strop.sampling import graphs
+from strop.sampling.embedded import cuda_graphs as graphs
 from support import trees
 from support.shapes import config_of
 

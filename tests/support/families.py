@@ -32,14 +32,15 @@ from strop.episodes.image_files import as_url, opened
 from strop.episodes.images import without_patches
 from strop.episodes.messages import with_images
 from strop.learning.learner import Batch, LearnerSettings
-from strop.learning.native import NativeLearner
 from strop.learning.optimizer import Adam
-from strop.models import files, rope
+from strop.learning.single_device import SingleDeviceLearner
+from strop.models import rope
+from strop.models.loading import files
 from strop.models.model import Model
-from strop.models.processor import Processor
 from strop.models.settings import ModelSettings
-from strop.sampling.embedded import EmbeddedSampler
-from strop.sampling.sampler import Params, SamplerSettings
+from strop.models.vision.processor import Processor
+from strop.sampling.embedded.sampler import EmbeddedSampler
+from strop.sampling.sampler import SamplerSettings, SamplingParams
 from support import tiny
 
 HEAD_ROWS, CONTEXT, TEMPERATURE = 352, 1024, 0.7
@@ -204,7 +205,7 @@ def play(model, folder, meanwhile=None, **sampler_settings):
                 urls = [picture([number // 2, 9], 40, 24), picture(number, 16, 32)][turn : turn + 1]
                 text += "" if model.vision else f" ({number // 2})"
                 messages.append({"role": "user", "content": with_images(text, urls if model.vision else [])})
-                rules = Rules(Params(9, 10 * number + turn, TEMPERATURE), 3, CONTEXT)
+                rules = Rules(SamplingParams(9, 10 * number + turn, TEMPERATURE), 3, CONTEXT)
                 answer = await writer.write(Question(list(messages)), rules, str(turn))
                 messages.append(answer.message)
         return made
@@ -248,7 +249,7 @@ def agree(model, stock, folder, episodes, **settings):
     expected = stock_logprobs(stock, folder, episodes, model.vocabulary)
     sampled = torch.tensor([value for episode in episodes for turn in episode.turns for value in turn.logprobs])
     weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0)) / len(expected)
-    learner = NativeLearner(model, LearnerSettings(**settings), Adam(), TEMPERATURE)
+    learner = SingleDeviceLearner(model, LearnerSettings(**settings), Adam(), TEMPERATURE)
     output = asyncio.run(learner.forward_backward(Batch(episodes, {"weight": weights}), weighted))
     torch.testing.assert_close(sampled, expected.detach(), atol=1e-3, rtol=0)
     torch.testing.assert_close(output.values["logprob"], expected.detach(), atol=1e-3, rtol=0)

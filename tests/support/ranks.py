@@ -9,23 +9,21 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
-from strop.learning.backends import find_backend
 from strop.learning.learner import LearnerSettings
-from strop.learning.native import NativeLearner
-from strop.learning.rank import Job, World
-from strop.learning.ranks import Crew, Ranks
-from strop.models import files, transfer
+from strop.learning.rank import Job, Rank, World
+from strop.learning.registry import find_backend
+from strop.learning.sharded import ShardedLearner, WorkerGroup
+from strop.learning.single_device import SingleDeviceLearner
+from strop.models.loading import files
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
+from strop.weight_sync.communicator import Rendezvous
+from strop.workers.remote import Remote
 from support import no_cuda, tiny
 
 TEMPERATURE = 0.7
 
 _parts = {}
-
-
-def _call(part, method, *arguments):
-    return getattr(_parts[part], method)(*arguments)
 
 
 class Process:
@@ -35,9 +33,6 @@ class Process:
 
     async def run(self, function, *arguments):
         return await asyncio.wrap_future(self._executor.submit(function, *arguments))
-
-    async def call(self, part, method, *arguments):
-        return await self.run(_call, part, method, *arguments)
 
     async def check(self):
         pass
@@ -50,14 +45,14 @@ def load(kind, model, trained, **options):
 
 
 def one_device(kind, model, trained, settings, adam):
-    return NativeLearner(load(kind, model, trained), LearnerSettings(**settings), adam, TEMPERATURE)
+    return SingleDeviceLearner(load(kind, model, trained), LearnerSettings(**settings), adam, TEMPERATURE)
 
 
 class Processes:
     """They are kept from one learner to the next, which spares their imports."""
 
     def __init__(self, count, folder):
-        self._all, self._meeting = [Process() for _ in range(count)], transfer.Meeting(str(folder / "store"), count, 60)
+        self._all, self._meeting = [Process() for _ in range(count)], Rendezvous(str(folder / "store"), count, 60)
 
     async def on_all(self, function):
         return await asyncio.gather(*(each.run(function) for each in self._all))
@@ -65,8 +60,14 @@ class Processes:
     async def learner(self, kind, model, trained, settings, adam):
         settings = LearnerSettings(**settings)
         own = kind, model, trained, settings, adam
-        places = (each.run(_make_rank, self._meeting, number, *own) for number, each in enumerate(self._all))
-        return Ranks(Crew(self._all), "rank", await asyncio.gather(*places), settings.max_context_ranks)
+        ranks = await asyncio.gather(
+            *(
+                Remote.create(each, "rank", _make_rank, self._meeting, number, *own)
+                for number, each in enumerate(self._all)
+            )
+        )
+        places = await asyncio.gather(*(rank.call(Rank.place) for rank in ranks))
+        return ShardedLearner(WorkerGroup(self._all), ranks, places, settings.max_context_ranks)
 
     def close(self):
         for each in self._all:
@@ -88,7 +89,7 @@ def _make_rank(meeting, number, kind, model, trained, settings, adam):
     passes = _parts["passes"] = []
     forward = rank._forward
     rank._forward = lambda micro: passes.append(rank._degree * bool(len(micro.rows))) or forward(micro)
-    return rank.place()
+    return rank
 
 
 @functools.lru_cache(1)
@@ -124,12 +125,41 @@ def gradients():
     return {name: rank._parameters[name].grad.full_tensor() for name in rank._trained}
 
 
-def send_to(meeting):
-    """Returns the weights of a replica beside this rank, once they have been sent to it and to the meeting."""
-    rank = _parts["rank"]
-    beside = Model(rank._model.settings, torch.device("cpu"), tiny.VOCABULARY)
-    assert not rank.send(meeting, True, beside)
-    return {name: each.detach() for name, each in beside.named_parameters().items()}
+def colocated_parameters():
+    """Those of a replica beside this rank, which starts with the weights that the model's files have."""
+    if "replica" not in _parts:
+        _parts["replica"] = Model(_parts["rank"]._model.settings, torch.device("cpu"), tiny.VOCABULARY)
+    return _parts["replica"].named_parameters()
+
+
+def take_colocated_parameters():
+    return {name: each.detach() for name, each in _parts.pop("replica").named_parameters().items()}
+
+
+class Receiver:
+    """A replica's end of weight sync, with `parameters` in this process, or else beside a rank."""
+
+    local_parameters = staticmethod(colocated_parameters)
+
+    def __init__(self, parameters=None, colocated_rank=None):
+        self.name, self.parameters, self.colocated_rank = f"at {colocated_rank}", parameters, colocated_rank
+
+    async def pause(self):
+        self.version = None
+
+    async def with_parameters(self, receive):
+        return await asyncio.to_thread(receive, self.parameters)
+
+    async def sync_weights(self, version):
+        self.version = version
+
+
+def write_folder(folder, untie_head, stream):
+    stream.write_folder(folder, untie_head)
+
+
+async def export(learner, folder, untie_head):
+    await learner.with_weights(functools.partial(write_folder, folder, untie_head))
 
 
 def policy_loss(tokens):

@@ -19,10 +19,10 @@ from strop.episodes.episode import Episode
 from strop.rewards.built_in import reward_settings
 from strop.rewards.grader import Grader
 from strop.rewards.reward import Context
-from strop.sampling.sampler import Generation, Params
-from strop.services.sandbox.settings import SandboxSettings
-from strop.services.services import Services
+from strop.sampling.sampler import Generation, SamplingParams
+from strop.sandbox.settings import SandboxSettings
 from strop.settings import listed
+from strop.shared_services import Services
 from strop.tools.built_in import tool_settings
 from strop.tools.toolbox import Request, Toolbox
 from support import tiny
@@ -105,7 +105,7 @@ def play(chat, replies, *, prompt="Go.", row=None, names=None, turns=4, per_turn
 
     async def main():
         async with runner.workers():
-            return await runner.group(sampler, task, 1, Rules(Params(per_turn), turns, context))
+            return await runner.group(sampler, task, 1, Rules(SamplingParams(per_turn), turns, context))
 
     return asyncio.run(main())[0], sampler.prompts
 

@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from strop.models.attention import flex, kernels
-from strop.models.cards import Card
-from strop.models.memory import MemoryBudget
+from strop.models.memory.budget import MemoryBudget
+from strop.models.memory.cards import Card
 
 COMPILING_MODULES = ("models.layers", "models.attention.flex", "sampling.choice", "learning.outputs")
 _HOST_READS = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "unique")
@@ -105,16 +105,16 @@ def install(monkeypatch, real_kernel=False, real_compiler=False):
     stand_ins = {"CUDAGraph": Graph, "graph": graph, "graph_pool_handle": object, "Stream": _Stream}
     stand_ins |= {"current_stream": _Stream, "stream": contextlib.nullcontext}
     own_torch = SimpleNamespace(**vars(torch) | {"cuda": SimpleNamespace(**stand_ins)})
-    monkeypatch.setattr("strop.sampling.graphs.torch", own_torch)
+    monkeypatch.setattr("strop.sampling.embedded.cuda_graphs.torch", own_torch)
     monkeypatch.setattr(flex, "flex_attention", flex_attention)
     # Smaller than on a GPU.
     monkeypatch.setattr(MemoryBudget, "prefill_tokens", 256)
-    monkeypatch.setattr("strop.sampling.cache._LEAST_COMPILED_SLOTS", 256)
-    monkeypatch.setattr("strop.sampling.graphs.SAMPLING_HEAD_ROWS", 4)
-    for module in ("graphs", "engine"):
-        monkeypatch.setattr(f"strop.sampling.{module}.MAX_DECODE_ROWS", 8)
-    monkeypatch.setattr("strop.sampling.graphs.FEW_SPLITS", 1)
-    monkeypatch.setattr("strop.sampling.graphs.splits_for", lambda paths, key_heads: 1)
+    monkeypatch.setattr("strop.sampling.embedded.kv_cache._LEAST_COMPILED_SLOTS", 256)
+    monkeypatch.setattr("strop.sampling.embedded.cuda_graphs.SAMPLING_HEAD_ROWS", 4)
+    for module in ("cuda_graphs", "engine"):
+        monkeypatch.setattr(f"strop.sampling.embedded.{module}.MAX_DECODE_ROWS", 8)
+    monkeypatch.setattr("strop.sampling.embedded.cuda_graphs.FEW_SPLITS", 1)
+    monkeypatch.setattr("strop.sampling.embedded.cuda_graphs.splits_for", lambda paths, key_heads: 1)
     if not real_kernel:
         monkeypatch.setattr(kernels, "launch", launch)
     for module in () if real_compiler else COMPILING_MODULES:

@@ -10,7 +10,7 @@ import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from strop.models.fast_paths import ON_GPU
+from strop.models.fast_paths.switches import ON_GPU
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
 

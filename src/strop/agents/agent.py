@@ -9,9 +9,9 @@ from typing import Protocol
 
 from strop.agents.command import run_command
 from strop.agents.function import Function
-from strop.agents.gateway.guest import Guest
 from strop.agents.gateway.outside import OutsideGateway
 from strop.agents.gateway.server import Gateway
+from strop.agents.gateway.session import GatewaySession
 from strop.agents.policy import AgentFailed, EpisodeOver, Policy
 from strop.agents.settings import AgentSettings
 from strop.agents.tool_loop import BUILT_IN, tool_loop
@@ -49,7 +49,7 @@ def find_agent(settings: AgentSettings, answer_field: str = "answer", reports_re
         if not os.path.isdir(folder := settings.folder or "."):
             raise InputError(f"agent.folder: there is no folder {folder}")
 
-        async def run(guest: Guest) -> None:
+        async def run(guest: GatewaySession) -> None:
             await run_command(command, folder, answer_field, guest.episode, guest.policy)
 
         return _Own(f"`{command}`", settings, Gateway(settings), run, processes)
@@ -82,7 +82,7 @@ class _Own:
         name: str,
         settings: AgentSettings,
         gateway: Gateway,
-        run: Callable[[Guest], Awaitable[None]],
+        run: Callable[[GatewaySession], Awaitable[None]],
         at_once: int | None,
         function: Function | None = None,
     ) -> None:
@@ -114,7 +114,7 @@ class _Own:
             raise guest.failure
         self._judge(guest, error)
 
-    def _judge(self, guest: Guest, error: str) -> None:
+    def _judge(self, guest: GatewaySession, error: str) -> None:
         """An agent that fails because of what the policy wrote has no bug: its episode is graded as it stands."""
         episode, policy, is_late = guest.episode, guest.policy, guest.policy.clock.has_run_out
         if is_late and (self._settings.use == "outside" or episode.is_unplayed):

@@ -6,14 +6,14 @@ import hashlib
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 
-from strop.sampling.sampler import Params
+from strop.sampling.sampler import SamplingParams
 
 
 @dataclass(frozen=True)
 class Rules:
     """How the turns of an episode are sampled, and how many."""
 
-    params: Params
+    params: SamplingParams
     max_turns: int
     max_context_tokens: int
     max_response_tokens: int | None = None

@@ -23,7 +23,7 @@ from strop.tools.toolbox import Toolbox
 from strop.workers.tasks import all_entered, together
 
 
-class Plays(Protocol):
+class GroupRunner(Protocol):
     """A runner, here or on other machines."""
 
     def workers(self) -> contextlib.AbstractAsyncContextManager[None]: ...

@@ -10,7 +10,7 @@ from strop.apis.exchange import Answer, ContextFull, Question
 from strop.chat.chat import Chat
 from strop.episodes.episode import Episode
 from strop.episodes.messages import text_of
-from strop.sampling.sampler import Generate, Generation, Params
+from strop.sampling.sampler import Generate, Generation, SamplingParams
 
 
 class Writer(Protocol):
@@ -63,7 +63,9 @@ class TokenWriter:
         leaf, context = self._transcript.context(question.messages, question.tools)
         return len(self._episode.ids(leaf)) + len(context.ids)
 
-    async def _sample(self, ids: list[int], params: Params, question: Question, in_reasoning: bool) -> Generation:
+    async def _sample(
+        self, ids: list[int], params: SamplingParams, question: Question, in_reasoning: bool
+    ) -> Generation:
         turn = await self._generate(ids, params)
         while turn.ended_by == "stop_string":
             split = self._chat.split(self._chat.codec.decode(turn.ids), in_reasoning, question.tools)

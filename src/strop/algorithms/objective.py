@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from strop.algorithms import correction
+from strop.algorithms import importance_sampling as correction
 from strop.algorithms.divergences import forward_kl, kl
 from strop.algorithms.losses import PolicyLoss
 from strop.algorithms.sample import Sample, Tokens

@@ -1,5 +1,6 @@
 """The recipe's `algorithm`, and which of its settings go together."""
 
+from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import pydantic
@@ -52,6 +53,16 @@ def applies(key: str, values: dict[str, Any]) -> bool:
     """Whether a key has an effect beside these values."""
     other, wanted = _DEPENDS_ON.get(key, (None, None))
     return not other or (values.get(other) in wanted if wanted else bool(values.get(other)))
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an algorithm needs of a run. Nothing outside `algorithms/` decides by an algorithm's name."""
+
+    sampling: bool
+    critic: bool
+    reference: bool
+    greedy_baseline: bool
 
 
 class CriticSettings(Settings):
@@ -122,6 +133,11 @@ class AlgorithmSettings(Settings):
         if self.correction == "auto" and max_lag:
             values["correction"] = "token"
         return self.model_copy(update=values)
+
+    @property
+    def needs(self) -> Needs:
+        credit = self.resolved().credit
+        return Needs(not self.is_supervised, credit == "gae", bool(self.kl_weight), credit == "remax")
 
     @property
     def is_supervised(self) -> bool:

@@ -8,7 +8,8 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
-from strop.chat import harmony, pictures, reasoning
+from strop.chat import harmony, reasoning
+from strop.chat import images as pictures
 from strop.chat.calls import ParsedCall, Schema, parameters_of
 from strop.chat.codec import Codec
 from strop.chat.formats import FORMATS
@@ -40,7 +41,7 @@ class Chat:
         tool_format: ToolFormat | Inline | None,
         end_ids: Iterable[int] = (),
         today: date | None = None,
-        eyes: pictures.Eyes | str = "this model takes no images",
+        eyes: pictures.ImageProcessor | str = "this model takes no images",
     ) -> None:
         """`tool_format` is None if there are no tools. `eyes` is what makes tokens of images, or why nothing does."""
         self._eyes, self._has_warned = eyes, False

@@ -11,7 +11,7 @@ from typing import Any
 
 from strop.chat import formats
 from strop.chat.calls import Parsed, ParsedCall, Schema, parameters_of
-from strop.chat.spelling import with_system
+from strop.chat.tool_call_style import with_system
 from strop.episodes.episode import Message
 
 Tools = Mapping[str, Schema]

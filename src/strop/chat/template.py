@@ -10,12 +10,13 @@ from typing import Any
 
 import jinja2
 
-from strop.chat import pictures, spelling
+from strop.chat import images as pictures
+from strop.chat import tool_call_style as spelling
 from strop.chat.calls import Schema, parameters_of
 from strop.chat.codec import Codec
 from strop.chat.formats import FORMATS
 from strop.chat.settings import ChatSettings
-from strop.chat.spelling import SPELLINGS, Spelling
+from strop.chat.tool_call_style import SPELLINGS, ToolCallStyle
 from strop.episodes.episode import Message
 from strop.errors import InputError
 
@@ -102,7 +103,7 @@ class Template:
         return SENTINEL in self._tried([_USER], _TOOLS)
 
     @cached_property
-    def _calls(self) -> tuple[str, Spelling, str] | None:
+    def _calls(self) -> tuple[str, ToolCallStyle, str] | None:
         """The format that it writes calls in, how it must be given them, and one of them."""
         for way in SPELLINGS:
             text = self._tried(way.of([_USER, _CALLED, _RESULT]), _TOOLS).rpartition(_USER["content"])[2]

@@ -13,8 +13,8 @@ import typer
 from strop.errors import InputError, Outage, RunError
 
 if TYPE_CHECKING:
+    from strop.config.recipe import Recipe
     from strop.runs.folder import RunFolder
-    from strop.training.recipe import Recipe
 
 app = typer.Typer(
     help="Train language models to use tools, by reinforcement learning.",
@@ -43,13 +43,13 @@ def train(recipe: Annotated[str | None, _RECIPE] = None, overrides: Overrides = 
     """Train. The same command resumes. Without a recipe, list the built-in ones."""
     if recipe is None:
         return _list_recipes()
-    from strop.training.recipe import Recipe
+    from strop.config.recipe import Recipe
 
     _train(Recipe.load(recipe, *overrides or ()))
 
 
 def _list_recipes() -> None:
-    from strop.training.recipe_files import BUILT_IN, built_in_recipes
+    from strop.config.recipe_files import BUILT_IN, built_in_recipes
 
     for name, path in built_in_recipes().items():
         print(f"{name:16}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
@@ -60,8 +60,8 @@ def _list_recipes() -> None:
 @app.command()
 def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
     """Train on conversations. The same command resumes."""
-    from strop.training import recipe_files
-    from strop.training.recipe import Recipe
+    from strop.config import recipe_files
+    from strop.config.recipe import Recipe
 
     loaded = recipe_files.load(Recipe, recipe, overrides or (), algorithm="sft")
     if not loaded.algorithm.is_supervised:
@@ -70,10 +70,11 @@ def sft(recipe: RecipeName, overrides: Overrides = None) -> None:
 
 
 def _train(recipe: "Recipe") -> None:
-    from strop.training import commands, stopping
+    from strop import api
+    from strop.runtime import stopping
 
     try:
-        commands.train(recipe)
+        api.train(recipe)
     except stopping.Stopped as stopped:
         raise typer.Exit(128 + stopped.signal_number) from None
 
@@ -87,10 +88,10 @@ def check(
     ] = None,
 ) -> None:
     """Validate a recipe and print its plan, without loading weights."""
-    from strop.training.recipe import Recipe
+    from strop.config.recipe import Recipe
 
     loaded = Recipe.load(recipe, *overrides or ())
-    from strop.training.check import check
+    from strop.runtime.check import check
 
     check(loaded, gpu)
 
@@ -116,9 +117,9 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Evaluate a recipe's model, a run's checkpoint or an API. The same command resumes."""
+    from strop.reporting.terminal import describe_comparison, describe_evaluation, printable
     from strop.runs.folder import RunFolder
-    from strop.training import stopping
-    from strop.training.display import describe_comparison, describe_evaluation, printable
+    from strop.runtime import stopping
 
     if against_step is not None and not against:
         raise InputError("--against-step needs --against.")
@@ -130,7 +131,7 @@ def evaluate(
         sides.append((*_source(against, [] if is_stored else shared), against_step))
     if overrides and all(run and run.is_evaluation for _, run, _ in sides):
         raise InputError("A stored evaluation is not played again, so it takes no overrides.")
-    from strop.training.evaluation import evaluate_all
+    from strop.evaluation.evaluate import evaluate_all
 
     with contextlib.redirect_stdout(sys.stderr):  # what the user's code prints must not spoil the JSON
         try:
@@ -145,8 +146,8 @@ def evaluate(
 
 
 def _source(name: str, overrides: Sequence[str], to_serve: bool = False) -> tuple["Recipe", "RunFolder | None"]:
+    from strop.config.recipe import Recipe, ServedRecipe
     from strop.runs.folder import RunFolder
-    from strop.training.recipe import Recipe, ServedRecipe
 
     run, loaded = RunFolder(Path(name)), (ServedRecipe if to_serve else Recipe).load(name, *overrides)
     if run.exists and any(each.partition("=")[0] in ("model", "model.path") for each in overrides):
@@ -163,7 +164,7 @@ def rescore(
     as_json: AsJson = False,
 ) -> None:
     """Grade a run's stored episodes again, and list the verdicts that change. The run stays as it is."""
-    from strop.training.rescore import describe, rescore
+    from strop.evaluation.rescore import describe, rescore
 
     with contextlib.redirect_stdout(sys.stderr):
         report = rescore(run, overrides or (), evaluation, step)
@@ -207,8 +208,8 @@ def export(run: Path, folder: Path, step: Step = None) -> None:
 @app.command()
 def init(folder: Path) -> None:
     """Write a starter project: a recipe, data, a tool and a reward."""
+    from strop.config.recipe_files import BUILT_IN
     from strop.durable import writing
-    from strop.training.recipe_files import BUILT_IN
 
     files = sorted(path for path in (BUILT_IN / "starter").iterdir() if path.is_file())
     if taken := [path.name for path in files if (folder / path.name).exists()]:
@@ -255,7 +256,7 @@ def main() -> None:
     try:
         app()
     except (InputError, RunError, Outage) as error:
-        from strop.training.display import printable
+        from strop.reporting.terminal import printable
 
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

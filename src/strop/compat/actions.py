@@ -17,7 +17,7 @@ from strop.compat.rows import extra_info, late_imports
 from strop.episodes.episode import Episode
 from strop.episodes.messages import images_of
 from strop.errors import InputError
-from strop.services.sandbox.sandbox import Sandbox
+from strop.sandbox.sandbox import Sandbox
 from strop.settings import LocalPath, OneOrMany
 from strop.tools.functions import Functions
 from strop.tools.provider import Caller, Context, Provider, ToolSettings

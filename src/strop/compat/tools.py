@@ -20,7 +20,7 @@ from strop.compat.loading import class_named, entries, loading, module_of, sourc
 from strop.compat.rows import Agent, AgentData, agent_data, extra_info, has_many_turns, late_imports
 from strop.episodes.episode import Episode
 from strop.errors import InputError
-from strop.services.sandbox.sandbox import Sandbox
+from strop.sandbox.sandbox import Sandbox
 from strop.settings import LocalPath
 from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation, observed

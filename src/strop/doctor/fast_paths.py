@@ -10,11 +10,11 @@ import transformers
 from strop.doctor.finding import Finding
 from strop.learning.learner import LearnerSettings
 from strop.learning.trial import training_trial
-from strop.models.fast_paths import NEEDS, ON_CPU, ON_GPU, TITLES, FastPath
+from strop.models.fast_paths.switches import NEEDS, ON_CPU, ON_GPU, TITLES, FastPath
+from strop.models.fast_paths.trials import Bench, Trial
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
-from strop.models.trials import Bench, Trial
-from strop.sampling.trial import SAMPLING
+from strop.sampling.embedded.trial import SAMPLING
 
 _SHAPE = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 2, "vocab_size": 4096}
 _SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 128}

@@ -13,8 +13,8 @@ from strop.plugins import version_of
 from strop.sampling.servers.server import Server
 from strop.sampling.servers.sglang import Sglang
 from strop.sampling.servers.vllm import Vllm
-from strop.services.sandbox.local import Launcher
-from strop.services.sandbox.settings import SandboxSettings
+from strop.sandbox.local import Launcher
+from strop.sandbox.settings import SandboxSettings
 
 _FOR_CONTRIBUTORS = ("test", "lint")
 

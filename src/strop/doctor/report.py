@@ -10,16 +10,16 @@ from typing import Any
 
 import torch
 
+from strop.config.memory_plan import gigabytes
 from strop.doctor.fast_paths import try_fast_paths
 from strop.doctor.finding import Finding
 from strop.doctor.parts import find_extras, find_servers, try_sandbox
-from strop.models.cards import Card
-from strop.models.fast_paths import describe
+from strop.models.fast_paths.switches import describe
 from strop.models.hardware import choose_device, peak_flops
+from strop.models.memory.cards import Card
 from strop.plugins import version_of
-from strop.training.display import printable
-from strop.training.memory_plan import gigabytes
-from strop.training.session import session
+from strop.reporting.terminal import printable
+from strop.runtime.session import terminal
 
 Report = dict[str, Any]
 
@@ -33,7 +33,7 @@ def examine() -> Report:
         "cpu": f"{os.cpu_count()} cores, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads",
     }
     findings = []
-    with session():
+    with terminal():
         try:
             device = choose_device("auto")
             machine["device"] = _describe_device(device)

@@ -15,12 +15,12 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
 from strop.errors import InputError
+from strop.learning.gathering import ABSENT
 from strop.learning.learner import Batch, Loss, Output
 from strop.learning.optimizer import Adam, Optimizer
 from strop.learning.packing import MicroBatch
 from strop.learning.rank import IDLE, Job, Rank
 from strop.models.attention.context import Sliced
-from strop.models.gathering import ABSENT
 
 
 class Root(nn.Module):

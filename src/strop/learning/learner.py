@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Protocol, TypeVar
 
 from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt
 
@@ -12,6 +12,10 @@ from strop.settings import Settings
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from strop.weight_sync.interface import WeightStream
+
+T = TypeVar("T")
 
 
 class LearnerSettings(Settings):
@@ -81,8 +85,8 @@ class Learner(Protocol):
         """Of its fullest rank. See `hardware.take_peak_memory`."""
         ...
 
-    def weights(self) -> Any:
-        """For `Sampler.update`. They have `async export(folder, unties)`, for servers that read them from disk."""
+    async def with_weights(self, send: "Callable[[WeightStream], T]") -> list[T]:
+        """Call `send` with the trained weights in each of the learner's processes. Weight sync is built on this."""
         ...
 
     async def save(self, folder: Path) -> None: ...

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from strop.learning.picked import PickedLogprobs
-from strop.models.compiling import compiled
+from strop.models.critic import ValueModel
+from strop.models.fast_paths.compiling import compiled
 from strop.models.model import Model, policy_logprobs
-from strop.models.values import ValueModel
 
 Head = Callable[[Tensor], Tensor]
 """From states to their logits, or to a critic's values."""

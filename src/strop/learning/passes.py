@@ -12,11 +12,11 @@ from strop.learning.packing import MicroBatch, pack_cheaply
 from strop.learning.scoring import Scoring
 from strop.models.attention.flex import Flex, padded_length
 from strop.models.attention.layout import Layout, depths
+from strop.models.critic import ValueModel
 from strop.models.experts import FREE, Forced, Routing
 from strop.models.hardware import trim_heap
-from strop.models.memory import MemoryBudget
+from strop.models.memory.budget import MemoryBudget
 from strop.models.model import Model
-from strop.models.values import ValueModel
 
 _WORTH_TRIMMING = 512
 """Tokens of a pass."""

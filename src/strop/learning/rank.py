@@ -5,13 +5,13 @@ transformers' tensors. So all of them write the same checkpoints, and feed the s
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -19,19 +19,25 @@ import torch.distributed as dist
 from torch import Tensor
 
 from strop.errors import InputError
+from strop.learning.gathering import Gathering, write_on_first_rank
 from strop.learning.learner import Batch, LearnerSettings, Loss, Output
 from strop.learning.optimizer import MOMENTS, Adam
 from strop.learning.packing import MicroBatch
 from strop.learning.passes import Passes
 from strop.learning.trial import training_trial
-from strop.models import hardware, transfer
+from strop.learning.weight_streams import ShardedWeights
+from strop.models import hardware
 from strop.models.attention.layout import Branch
-from strop.models.fast_paths import ON_GPU
-from strop.models.footprint import Footprint
-from strop.models.gathering import Gathering
+from strop.models.fast_paths.switches import ON_GPU
+from strop.models.fast_paths.trials import prove
+from strop.models.loading.writing import write_parts
+from strop.models.memory.footprint import Footprint
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
-from strop.models.trials import prove
+from strop.weight_sync.communicator import Rendezvous
+from strop.weight_sync.interface import WeightStream
+
+T = TypeVar("T")
 
 _NONE = np.arange(0)
 IDLE = MicroBatch(np.arange(1), [Branch(np.arange(1), 1, [0])], _NONE, _NONE, _NONE)
@@ -41,7 +47,7 @@ IDLE = MicroBatch(np.arange(1), [Branch(np.arange(1), 1, [0])], _NONE, _NONE, _N
 class World:
     """What the policy's and the critic's ranks in one process share."""
 
-    def __init__(self, meeting: transfer.Meeting, number: int, device: torch.device, settings: LearnerSettings) -> None:
+    def __init__(self, meeting: Rendezvous, number: int, device: torch.device, settings: LearnerSettings) -> None:
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         self.size, self.timeout = meeting.size, timedelta(seconds=meeting.timeout_s)
         if not dist.is_initialized():
@@ -50,7 +56,6 @@ class World:
             )
         degrees = [2**power for power in range(1, settings.max_context_ranks.bit_length())]
         self.teams = {degree: dist.new_subgroups(degree, timeout=self.timeout)[0] for degree in degrees}
-        self.channel = transfer.Channel(device)
 
 
 @dataclass(frozen=True)
@@ -139,9 +144,9 @@ class Rank(Passes, ABC):
         """In the files that one device would write, so that any back end and any number of ranks can load them."""
         weights = self._gathering.whole(self._saved, self._held, torch.float32)
         try:
-            self._write(weights, lambda whole: self._model.write(folder / "model", whole, torch.float32))
+            write_on_first_rank(weights, lambda whole: self._model.write(folder / "model", whole, torch.float32))
         finally:
-            self._write(self._optimizer_state(), lambda whole: transfer.write_parts(whole, folder, "optimizer"))
+            write_on_first_rank(self._optimizer_state(), lambda whole: write_parts(whole, folder, "optimizer"))
 
     def _optimizer_state(self) -> Iterator[tuple[str, Tensor]]:
         if steps := self._steps():
@@ -150,44 +155,12 @@ class Rank(Passes, ABC):
                 whole = self._gathering.whole(self._trained, partial(self._held, moment=moment), torch.float32)
                 yield from ((f"{name}/{moment}", tensor) for name, tensor in whole)
 
-    def export(self, folder: Path, unties: bool) -> None:
-        model = self._model
-        weights = self._gathering.whole(self._trained, self._held, model.dtype)
-        self._write(weights, lambda whole: model.write(folder, whole, model.dtype, unties))
-
-    def _write(self, tensors: Iterable[tuple[str, Tensor]], write: Any) -> None:
-        try:
-            if not dist.get_rank():
-                write(tensors)
-        finally:  # also after a full disk, since the others are gathering with us
-            for _ in tensors:
-                pass
-
-    def send(self, meeting: transfer.Meeting | None, on_all: bool, beside: Model | None) -> str | None:
-        """The first rank passes each bucket on to a meeting of replicas, and any rank to the replica `beside` it.
-
-        Returns why the meeting failed, if it did.
-        """
-        problem, own = None, beside.named_parameters() if beside else {}
-        for bucket, pieces in self._gathering.in_buckets(self._trained, self._held, self._model.dtype, on_all):
-            if beside:
-                transfer.unpack(bucket, pieces, own)
-            if meeting and not dist.get_rank() and not problem:
-                try:
-                    self._world.channel.broadcast(bucket, meeting, 0)
-                except RuntimeError as error:  # the other ranks go on gathering, and so must this one
-                    problem = str(error)
-        return problem
+    def with_weights(self, send: Callable[[WeightStream], T]) -> T:
+        """Call `send` with this rank's end of weight sync."""
+        return send(ShardedWeights(self._model, self._trained, self._gathering, self._held))
 
     def release(self) -> None:
         hardware.return_freed_memory(self._model.device)
 
     def peak_memory(self) -> dict[str, int]:
         return hardware.take_peak_memory(self._model.device)
-
-    def hang_up(self) -> None:
-        self._world.channel.close()
-
-    def manifest(self) -> transfer.Manifest:
-        gathering = self._gathering
-        return transfer.Manifest(gathering.sizes(self._trained), self._model.dtype, gathering.bucket_bytes)

@@ -17,9 +17,9 @@ from strop.learning.packing import pack_cheaply
 from strop.learning.passes import Passes
 from strop.learning.scoring import Scoring
 from strop.models.experts import can_replay, shape_of
-from strop.models.fast_paths import FastPath
+from strop.models.fast_paths.switches import FastPath
+from strop.models.fast_paths.trials import Trial
 from strop.models.model import Model
-from strop.models.trials import Trial
 
 _Result = tuple[Tensor, dict[str, list[Tensor]]]
 """Log-probabilities, and gradients by the kind of parameter."""

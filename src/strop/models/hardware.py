@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from strop.errors import InputError
-from strop.models.slabs import free_idle_slabs
+from strop.models.memory.slabs import free_idle_slabs
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from strop.models.attention import hybrid
 from strop.models.attention.layout import Layout
-from strop.models.compiling import compiled
 from strop.models.experts import Routing
-from strop.models.keeping import keeping_only_products
+from strop.models.fast_paths.compiling import compiled
+from strop.models.memory.activations import keeping_only_products
 
 
 def of_decoder(network: Any) -> list[nn.Module]:

@@ -7,7 +7,8 @@ import torch
 from transformers.pytorch_utils import Conv1D
 
 from strop.errors import InputError, shorten
-from strop.models import experts, files
+from strop.models import experts
+from strop.models.loading import files
 from strop.models.settings import ModelSettings
 
 

@@ -13,22 +13,25 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from strop.models import cpu_kernels, experts, files, layers, processor, rope, self_check
+from strop.models import experts, layers, rope
 from strop.models.attention.blocks import Blocks, Store
 from strop.models.attention.hybrid import Hybrid, mixer_of
 from strop.models.attention.layout import NAME, Branch, Indices, Layout, States
-from strop.models.cards import Card
 from strop.models.experts import Routing
-from strop.models.fast_paths import ON_CPU, ON_GPU, FastPath, FastPaths
+from strop.models.fast_paths import cpu_kernels
+from strop.models.fast_paths.linear import drop_packed, has_cpu_products, use_cpu_products
+from strop.models.fast_paths.switches import ON_CPU, ON_GPU, FastPath, FastPaths
 from strop.models.flat import Flat
-from strop.models.footprint import Footprint
 from strop.models.hardware import device_thread, return_freed_memory, run_on
-from strop.models.linear import drop_packed, has_cpu_products, use_cpu_products
+from strop.models.loading import files, self_check
+from strop.models.loading.writing import write_model
 from strop.models.lora import adapt
-from strop.models.memory import MemoryBudget
+from strop.models.memory.budget import MemoryBudget
+from strop.models.memory.cards import Card
+from strop.models.memory.footprint import Footprint
 from strop.models.settings import ModelSettings
-from strop.models.vision import Vision, tower_of
-from strop.models.writing import write_model
+from strop.models.vision import processor
+from strop.models.vision.tower import Vision, tower_of
 
 log = logging.getLogger(__name__)
 
@@ -241,10 +244,10 @@ class Model:
         masters = ((name, self.masters.get(named[name], named[name])) for name in self.own_names())  # type: ignore[call-overload]
         self.write(folder, ((name, each.detach().to("cpu", torch.float32)) for name, each in masters), torch.float32)
 
-    async def export(self, folder: Path, unties: bool) -> None:
+    def export(self, folder: Path, unties: bool) -> None:
         named = self.named_parameters()
         tensors = ((name, named[name].detach().cpu()) for name in self.own_names())
-        await self.run(self.write, folder, tensors, self.dtype, unties)
+        self.write(folder, tensors, self.dtype, unties)
 
     def write(
         self, folder: Path, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype, unties: bool = False

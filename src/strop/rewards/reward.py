@@ -13,8 +13,8 @@ from strop.episodes.episode import Episode
 from strop.episodes.messages import text_of
 from strop.errors import InputError, RewardError, shorten
 from strop.rewards.verdict import Verdict, one_verdict, verdicts
-from strop.services.services import Services
 from strop.settings import listed
+from strop.shared_services import Services
 from strop.workers.code import UserCode, is_async
 from strop.workers.host import Job
 from strop.workers.pool import CodeSettings, Pool

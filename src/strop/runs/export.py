@@ -7,7 +7,8 @@ import torch
 
 from strop.durable import atomically
 from strop.errors import InputError, RunError
-from strop.models import files, processor
+from strop.models.loading import files
+from strop.models.vision import processor
 from strop.runs.checkpoints import Checkpoint
 
 _PROBE = "Tools help: 12 * 34 = 408, and Oslo is in Norway."

@@ -3,13 +3,13 @@
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Annotated, Any, ClassVar, Literal, Protocol, Self
+from typing import Annotated, ClassVar, Literal, Protocol, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from strop.episodes.routes import Choices
 from strop.services.http import Url
-from strop.settings import LocalPath, OneOrMany, PathOrHubId, Settings
+from strop.settings import LocalPath, OneOrMany, PathOrHubId, Settings, refuse_unused
 
 Decode = Callable[[Sequence[int]], str]
 
@@ -30,6 +30,9 @@ class SamplerSettings(Settings):
     sleeps: bool | None = None
     """Whether a server gives up its memory while the learner trains. By default, if it is on the learner's GPU."""
     router: Url | None = None
+    weight_sync: str = "auto"
+    """How new weights reach a sampler in another process: `collective` for the embedded sampler on a cluster, and
+    `disk` for servers. `auto` takes the one that fits."""
     timeout_s: PositiveFloat = 600.0
 
     @property
@@ -41,7 +44,7 @@ class SamplerSettings(Settings):
     def _applicable(self) -> Self:
         of_embedded = {"cache_gb", "max_batch_tokens"}
         if self.use == "embedded":
-            idle, on = self.changed() - of_embedded - {"timeout_s"}, "the embedded sampler"
+            idle, on = self.changed() - of_embedded - {"timeout_s", "weight_sync"}, "the embedded sampler"
         elif self.is_running:
             idle, on = self.changed() & {*of_embedded, "command", "flags"}, "a server that is already running"
         else:
@@ -59,13 +62,14 @@ class ScorerSettings(SamplerSettings):
 
     @model_validator(mode="after")
     def _has_servers(self) -> Self:
+        refuse_unused(self.changed() & {"weight_sync"}, "on a scorer, whose weights never change")
         if not self.is_running or self.sleeps or self.router:
             raise ValueError("a scorer needs `urls`, and takes neither `sleeps` nor `router`")
         return self
 
 
 @dataclass(frozen=True)
-class Params:
+class SamplingParams:
     max_tokens: int
     seed: int = 0
     """Below 2 ** 63."""
@@ -103,7 +107,7 @@ class Scores:
     top_logprobs: list[list[float]]
 
 
-Generate = Callable[[Sequence[int], Params], Awaitable[Generation]]
+Generate = Callable[[Sequence[int], SamplingParams], Awaitable[Generation]]
 
 
 @dataclass
@@ -125,14 +129,14 @@ class Generator(Protocol):
 
 
 class Sampler(Generator, Protocol):
-    async def generate(self, ids: Sequence[int], params: Params) -> Generation: ...
+    async def generate(self, ids: Sequence[int], params: SamplingParams) -> Generation: ...
 
     async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
         """Of each token from `start` on."""
         ...
 
-    async def update(self, weights: Any, version: int) -> None:
-        """Samples with what `Learner.weights` returned from now on."""
+    async def sync_weights(self, version: int) -> None:
+        """Sample with the learner's present weights from now on, and mark new tokens with this weight version."""
         ...
 
     async def release(self, until_update: bool = False) -> Usage:

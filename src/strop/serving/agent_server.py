@@ -13,6 +13,8 @@ from strop.agents.runner import begun
 from strop.apis.body import Memory
 from strop.apis.exchange import Answer, ContextFull, Question, Refusal, Unsupported
 from strop.apis.routes import Exchange, Show
+from strop.config.plan import Plan
+from strop.config.recipe import Recipe
 from strop.data.tasks import Task, task_of
 from strop.data.values import plain_row
 from strop.episodes.episode import Episode
@@ -21,8 +23,6 @@ from strop.errors import InputError, RunError
 from strop.sampling.sampler import Generator
 from strop.services.server import Listener
 from strop.serving.live import Live
-from strop.training.recipe import Recipe
-from strop.training.setup import Setup
 
 log = logging.getLogger(__name__)
 
@@ -41,8 +41,8 @@ def for_serving(recipe: Recipe) -> Recipe:
 class AgentServer:
     ignored: Collection[str] = ()
 
-    def __init__(self, setup: Setup, sampler: Generator, listener: Listener, name: str) -> None:
-        self.name, self._setup, self._sampler, self._listener = name, setup, sampler, listener
+    def __init__(self, plan: Plan, sampler: Generator, listener: Listener, name: str) -> None:
+        self.name, self._plan, self._sampler, self._listener = name, plan, sampler, listener
         self._numbers = itertools.count(1)
 
     @property
@@ -54,12 +54,12 @@ class AgentServer:
         await Exchange(scope, receive, send).handle(self._route)
 
     async def answer(self, question: Question, show: Show | None) -> Answer:
-        setup, rules = self._setup, self._rules(question)
+        plan, rules = self._plan, self._rules(question)
         try:
             episode = begun(task := self._task(question))
-            is_plain = setup.recipe.agent.is_built_in and not setup.runner.toolbox.chosen(task.tools)
-            sampler = Live(self._sampler, episode, setup.chat, show, is_plain) if show else self._sampler
-            await setup.runner.play(sampler, episode, task, rules)
+            is_plain = plan.recipe.agent.is_built_in and not plan.runner.toolbox.chosen(task.tools)
+            sampler = Live(self._sampler, episode, plan.prompts.chat, show, is_plain) if show else self._sampler
+            await plan.runner.play(sampler, episode, task, rules)
         except InputError as error:
             raise Refusal(400, str(error)) from None
         except RunError as error:
@@ -84,13 +84,13 @@ class AgentServer:
             raise Unsupported("tools", "this agent has its own, and runs them on the server")
         if question.stop:
             raise Unsupported("stop", "it could cut the agent's calls short")
-        rules, sampling = self._setup.eval_rules, dict(question.sampling)
+        rules, sampling = self._plan.eval_rules, dict(question.sampling)
         seed, most = sampling.pop("seed", secrets.token_hex()), rules.params.max_tokens
         params = replace(rules.params, max_tokens=min(question.max_tokens or most, most), **sampling)
         return replace(rules, params=params).reseeded("serve", seed)
 
     def _task(self, question: Question) -> Task:
-        data, toolbox, messages = self._setup.data, self._setup.runner.toolbox, question.messages
+        data, toolbox, messages = self._plan.data, self._plan.runner.toolbox, question.messages
         is_bare = len(messages) == 1 and messages[0]["role"] == "user" and not images_of(messages[0])
         row = plain_row(question.task or {}) | {data.prompt_field: messages[0]["content"] if is_bare else messages}
         task = task_of(row, f"request {next(self._numbers)}", data)

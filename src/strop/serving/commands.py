@@ -8,34 +8,38 @@ from pathlib import Path
 
 from starlette.types import ASGIApp
 
+from strop.config import recipe_files
+from strop.config.recipe import Recipe
 from strop.errors import InputError
+from strop.reporting.terminal import Display
 from strop.runs.folder import RunFolder
+from strop.runtime import stopping
 from strop.services.server import Listener
 from strop.serving.tool_server import ToolServer, ToolServerSettings
 from strop.serving.viewer.app import Viewer
-from strop.training import recipe_files, stopping
-from strop.training.display import Display
-from strop.training.recipe import Recipe
 
 log = logging.getLogger(__name__)
 
 
 def serve_agent(recipe: Recipe, run: RunFolder | None, step: int | None, host: str, port: int) -> None:
+    from strop.runtime.build import build
+    from strop.runtime.resume import resolve_trained
+    from strop.runtime.session import launching, run_with, terminal
     from strop.serving.agent_server import AgentServer, for_serving
-    from strop.training.parts import Parts
-    from strop.training.session import run_with, session, trained_setup
 
-    with session(), _listening(host, port) as listener:
-        setup, checkpoint = trained_setup(for_serving(recipe), run, step)
+    with terminal(), _listening(host, port) as listener:
+        plan, checkpoint = resolve_trained(for_serving(recipe), "serve", run, step)
         if not run and RunFolder(Path(recipe.output)).exists:
             log.info("This is the recipe's model. For the trained one, serve the run folder %s", recipe.output)
-        with contextlib.closing(Parts(setup)) as parts:
-            sampler, weights = parts.for_evaluation(checkpoint)
-            server = AgentServer(setup, sampler, listener, (run.path if run else Path(recipe.output)).resolve().name)
+        with launching(plan.recipe) as launch, launch(plan) as launcher:
+            parts = build(plan, launcher, checkpoint)
+            server = AgentServer(
+                plan, parts.sampler, listener, (run.path if run else Path(recipe.output)).resolve().name
+            )
 
             async def serve() -> None:
-                await sampler.update(weights, 0)
-                what = checkpoint.model if checkpoint else setup.model.path
+                await parts.sampler.sync_weights(0)
+                what = checkpoint.model if checkpoint else plan.model.path
                 await _serve(listener, server.app, f"Serving {what} at {listener.url}/v1", guarded=False)
 
             run_with(parts, serve)

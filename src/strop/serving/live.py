@@ -14,7 +14,7 @@ from strop.chat import reasoning
 from strop.chat.chat import Chat
 from strop.episodes.episode import Episode
 from strop.episodes.messages import text_of
-from strop.sampling.sampler import Generate, Generation, Generator, Params
+from strop.sampling.sampler import Generate, Generation, Generator, SamplingParams
 
 _PIECE_TOKENS = 4
 
@@ -31,7 +31,7 @@ class Live:
         with self._sampler.session(most_sampled) as generate:
             yield partial(self._generate, generate)
 
-    async def _generate(self, generate: Generate, ids: Sequence[int], params: Params) -> Generation:
+    async def _generate(self, generate: Generate, ids: Sequence[int], params: SamplingParams) -> Generation:
         await self._show_results()
         turn, sent = Generation((), (), (), "length"), dict[str, str]()
         in_reasoning = reasoning.is_open(self._chat.codec.decode(ids[-8:]))

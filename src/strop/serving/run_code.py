@@ -7,8 +7,8 @@ from typing import Any, Literal
 from pydantic import Base64Bytes, BaseModel, Field
 
 from strop.errors import Outage
-from strop.services.sandbox.pool import Sandboxes
-from strop.services.sandbox.sandbox import Execution, FileError, Program, Sandbox
+from strop.sandbox.pool import Sandboxes
+from strop.sandbox.sandbox import Execution, FileError, Program, Sandbox
 
 _MAX_OUTPUT_BYTES = 16 * 2**20
 _MAX_TIMEOUT_S = 600

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, PositiveIn
 
 from strop.chat.settings import ToolFormat
 from strop.errors import Outage
-from strop.services.sandbox.settings import SandboxSettings
+from strop.sandbox.settings import SandboxSettings
 from strop.serving.run_code import RunCode, run_code
 from strop.serving.trajectories import Step, Trajectories
 from strop.settings import OneOrMany, Settings

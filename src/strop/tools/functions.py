@@ -11,13 +11,13 @@ from typing import Any
 
 from strop.episodes.episode import Episode
 from strop.errors import InputError, Outage, RunError
-from strop.services.sandbox.sandbox import Sandbox
+from strop.sandbox.sandbox import Sandbox
 from strop.tools.provider import Caller, Provider, ToolSettings
 from strop.tools.result import Observation
 from strop.tools.schema import Signature, taking_json
 from strop.workers.code import UserCode, is_async
 from strop.workers.host import Job, Outcome
-from strop.workers.tasks import to_the_end
+from strop.workers.tasks import uninterrupted
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +76,7 @@ class Functions(Provider):
                     )
                 yield partial(_in_order, asyncio.Lock(), run)
             finally:
-                closed = await to_the_end(run(Job("close")))
+                closed = await uninterrupted(run(Job("close")))
                 if closed.status != "ok":
                     episode.notes[f"{name}.close"] = closed.cause or closed.status
                     log.warning("%s could not be closed (%s).", name, closed.cause or closed.status)

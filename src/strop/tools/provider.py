@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 from pydantic import PositiveInt
 
 from strop.episodes.episode import CallStatus, Episode
-from strop.services.sandbox.sandbox import Sandbox
-from strop.services.services import Services
+from strop.sandbox.sandbox import Sandbox
+from strop.shared_services import Services
 from strop.tools.result import Observation, observed
 from strop.tools.schema import Schema, taking_json
 from strop.workers.code import UserCode

@@ -10,9 +10,9 @@ from typing import Any
 
 from strop.episodes.episode import Call, Episode
 from strop.errors import InputError, Outage, RunError, did_you_mean, shorten
-from strop.services.sandbox.files import files_of
-from strop.services.sandbox.settings import SandboxSettings
-from strop.services.services import Services
+from strop.sandbox.files import files_of
+from strop.sandbox.settings import SandboxSettings
+from strop.shared_services import Services
 from strop.tools.built_in import providers_for
 from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator
 
 from strop.episodes.episode import Episode
 from strop.errors import RunError
-from strop.services.sandbox.files import changes_in, files_of
-from strop.services.sandbox.pool import Sandboxes
-from strop.services.sandbox.sandbox import FileError, Sandbox
+from strop.sandbox.files import changes_in, files_of
+from strop.sandbox.pool import Sandboxes
+from strop.sandbox.sandbox import FileError, Sandbox
 
 
 @contextlib.asynccontextmanager

@@ -1,1 +1,1 @@
-"""The recipe, and the loop that puts all parts together."""
+"""The training loop, with its rollout queue, its update and its callbacks. Start at `loop.py`."""

@@ -9,18 +9,18 @@ from dataclasses import dataclass
 import torch
 
 from strop.agents.rules import Rules
-from strop.algorithms import correction
+from strop.algorithms import importance_sampling as correction
 from strop.algorithms.divergences import kl
 from strop.algorithms.overlong import overrun
-from strop.algorithms.own import find_credit
 from strop.algorithms.sample import Sample, hand_out, joined
 from strop.algorithms.settings import TOKEN_BASELINES, AlgorithmSettings
+from strop.algorithms.user_code import find_credit
 from strop.episodes.episode import Episode, scored
 from strop.errors import RunError
+from strop.reporting.metrics import Groups
 from strop.runs.folder import Metrics
 from strop.sampling.sampler import Sampler, Scores
-from strop.training.summary import Groups
-from strop.training.trainee import Trainee
+from strop.training.trained_model import TrainedModel
 from strop.workers.tasks import together
 
 
@@ -30,8 +30,8 @@ class Preparer:
 
     algorithm: AlgorithmSettings
     rules: Rules
-    policy: Trainee
-    critic: Trainee | None = None
+    policy: TrainedModel
+    critic: TrainedModel | None = None
     reference: Sampler | None = None
     teacher_of: Callable[[Episode], Sampler] | None = None
     stands_alone: Callable[[Sampler], bool] = lambda scorer: False

@@ -1,49 +1,49 @@
-"""Gets a group of episodes for a task, to train on or to evaluate."""
+"""Rollouts: from a task to its group of graded episodes, for training or for evaluation."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import starmap
-from typing import Any
 
 from strop.agents.rules import Rules
-from strop.agents.runner import Plays
+from strop.agents.runner import GroupRunner
 from strop.agents.transcript import sampled_turn
-from strop.algorithms.credit import GREEDY_PART
+from strop.algorithms.advantages import GREEDY_PART
+from strop.config.plan import Plan
 from strop.data.conversations import Conversation
 from strop.data.tasks import Task
 from strop.episodes.episode import Episode, Segment, scored
 from strop.errors import RunError
+from strop.reporting.metrics import Groups, flat, summarize_evaluation
+from strop.reporting.terminal import Display
 from strop.runs.folder import Metrics
 from strop.runs.journal import Journal
 from strop.sampling.sampler import Sampler
-from strop.training.display import Display
-from strop.training.setup import Setup
-from strop.training.summary import Groups, flat, summarize_evaluation
 from strop.workers.tasks import together
 
 _PROBE_TOKENS = 8
 
 
-@dataclass(frozen=True)
 class Rollout:
-    setup: Setup
-    sampler: Sampler
-    display: Display
-    runner: Plays
+    """Has the runner play tasks with the sampler. Every episode's seed follows from its task's number alone."""
 
-    def announce(self, tasks: int) -> None:
-        rollout = self.setup.recipe.rollout  # with a lag, the episodes that end now may be another step's
-        self.display.begin("sampling", 0 if rollout.max_lag else tasks * rollout.samples_per_task)
+    def __init__(self, plan: Plan, runner: GroupRunner, sampler: Sampler, display: Display) -> None:
+        self._runner, self._sampler, self._display = runner, sampler, display
+        self._settings, self._rules = plan.recipe.rollout, plan.rules
+        self._eval_settings, self._eval_rules = plan.recipe.eval, plan.eval_rules
+        self._needs_greedy = plan.algorithm.needs.greedy_baseline
+        self._is_graded = bool(plan.recipe.reward)
+        self._demonstrate = plan.prompts.demonstrate
 
-    async def group(self, number: int, task: Task) -> list[Episode]:
-        recipe, rules = self.setup.recipe, self.setup.rules.reseeded("train", number)
-        done = bool if recipe.rollout.max_lag else self.display.advance
-        playing = self._play(number, task, recipe.rollout.samples_per_task, rules, done)
-        if self.setup.algorithm.credit != "remax":
+    async def train_group(self, number: int, task: Task) -> list[Episode]:
+        """Return the episodes of the run's task number `number`."""
+        rules = self._rules.reseeded("train", number)
+        on_episode = _unshown if self._settings.max_lag else self._display.advance
+        playing = self._play(number, task, self._settings.samples_per_task, rules, on_episode)
+        if not self._needs_greedy:
             return await playing
-        greedily = replace(rules, params=replace(rules.params, temperature=0))
-        episodes, [greedy] = await together([playing, self._play(number, task, 1, greedily, bool)])
+        greedy_rules = replace(rules, params=replace(rules.params, temperature=0))
+        episodes, [greedy] = await together([playing, self._play(number, task, 1, greedy_rules, _unshown)])
         for episode in scored(episodes):
             if greedy.reward is None:
                 episode.mark_outage(f"its task's greedy episode: {greedy.notes['outage']}")
@@ -52,49 +52,57 @@ class Rollout:
         return episodes
 
     async def evaluate(self, tasks: Sequence[Task], journal: Journal | None = None) -> tuple[Groups, Metrics]:
-        settings, rules = self.setup.recipe.eval, self.setup.eval_rules
+        """Play all tasks at once, and summarize them. A `journal` keeps finished groups, for resuming."""
+        samples = self._eval_settings.samples_per_task
         done = journal.groups if journal else {}
 
         async def group(number: int, task: Task) -> list[Episode]:
             if number in done:
                 return done[number]
-            seeded = rules.reseeded("eval", number)
-            episodes = await self._play(number, task, settings.samples_per_task, seeded, self.display.advance)
+            rules = self._eval_rules.reseeded("eval", number)
+            episodes = await self._play(number, task, samples, rules, self._display.advance)
             if journal:
                 journal.add(episodes)
             return episodes
 
-        self.display.begin("evaluating", (len(tasks) - len(done)) * settings.samples_per_task)
+        self._display.begin("evaluating", (len(tasks) - len(done)) * samples)
         groups = await together(starmap(group, enumerate(tasks)))
         self.check_outages(flat(groups))
-        is_graded = bool(self.setup.recipe.reward)
-        return groups, summarize_evaluation(groups, settings.pass_reward) if is_graded else {"episodes": len(groups)}
+        if not self._is_graded:
+            return groups, {"episodes": len(groups)}
+        return groups, summarize_evaluation(groups, self._eval_settings.pass_reward)
 
-    async def probes(self, episodes: Sequence[Episode], version: int) -> list[Episode]:
-        """If older weights sampled all of a step's tokens, a few fresh ones to compare sampler and learner on."""
+    async def mismatch_probes(self, episodes: Sequence[Episode], version: int) -> list[Episode]:
+        """If all of a step's tokens are stale, sample a few fresh ones on which to compare sampler and learner."""
         sampled = [episode for episode in scored(episodes) if any(turn.versions for turn in episode.turns)]
         if not sampled or any(episode.has_tokens_of(version) for episode in sampled):
             return []
         ids, turn = next(sampled[0].turns_in_context())
-        prompt, params = ids[: -len(turn.ids)], self.setup.rules.reseeded("probe", version).params
-        fresh = await self.sampler.generate(prompt, replace(params, max_tokens=min(_PROBE_TOKENS, len(turn.ids))))
+        prompt = ids[: -len(turn.ids)]
+        params = self._rules.reseeded("probe", version).params
+        fresh = await self._sampler.generate(prompt, replace(params, max_tokens=min(_PROBE_TOKENS, len(turn.ids))))
         return [Episode({}, reward=0.0, segments=[Segment(None, "prompt", tuple(prompt)), sampled_turn(0, fresh, "")])]
 
     def check_outages(self, episodes: Sequence[Episode]) -> None:
+        """Stop the run if more than `rollout.max_outage_share` of these episodes ended in an outage."""
         causes = Counter(episode.notes["outage"] for episode in episodes if episode.stop_reason == "outage")
-        if causes.total() > self.setup.recipe.rollout.max_outage_share * len(episodes):
+        if causes.total() > self._settings.max_outage_share * len(episodes):
             raise RunError(
                 f"{causes.total()} of {len(episodes)} episodes ended in an outage, more than "
                 f"`rollout.max_outage_share` allows. The commonest cause: {causes.most_common(1)[0][0]}"
             )
 
     async def _play(
-        self, number: int, task: Task, samples: int, rules: Rules, done: Callable[[], Any]
+        self, number: int, task: Task, samples: int, rules: Rules, on_episode: Callable[[], None]
     ) -> list[Episode]:
         if isinstance(task, Conversation):
-            episodes = [self.setup.demonstrate(task)]
+            episodes = [self._demonstrate(task)]
         else:
-            episodes = await self.runner.group(self.sampler, task, samples, rules, done)
+            episodes = await self._runner.group(self._sampler, task, samples, rules, on_episode)
         for episode in episodes:
             episode.group = number
         return episodes
+
+
+def _unshown() -> None:
+    """For episodes that the progress bar does not count."""

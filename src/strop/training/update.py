@@ -4,20 +4,19 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from strop.algorithms.divergences import adapted_weight
 from strop.algorithms.objective import anchored, policy_objective, value_objective
-from strop.algorithms.own import find_loss
 from strop.algorithms.sample import Sample, Tokens, hand_out, joined
+from strop.algorithms.user_code import find_loss
+from strop.config.recipe import TrainSettings
 from strop.episodes.episode import Episode
 from strop.learning.learner import Batch
+from strop.reporting.metrics import Groups
 from strop.runs.checkpoints import Checkpoint
 from strop.runs.folder import Metrics
-from strop.training.freshness import check_gap, check_lag
 from strop.training.prepare import Preparer
-from strop.training.recipe import TrainSettings
-from strop.training.summary import Groups
+from strop.training.staleness import check_gap, check_lag
 
 _COSTS = ("flops/train", "time/optimizer_s", "updates/skipped")
 
@@ -75,9 +74,6 @@ class Updater:
 
     async def peak_memory(self) -> dict[str, int]:
         return await self._policy.learner.peak_memory()
-
-    def weights(self) -> Any:
-        return self._policy.learner.weights()
 
     async def save(self, folder: Path) -> None:
         await self._policy.learner.save(folder)

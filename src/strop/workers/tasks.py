@@ -40,7 +40,7 @@ def run_now(work: Coroutine[Any, Any, T]) -> T:
         return thread.submit(asyncio.run, work).result()
 
 
-async def to_the_end(work: Awaitable[T]) -> T:
+async def uninterrupted(work: Awaitable[T]) -> T:
     """Finishes the work even if the caller is cancelled meanwhile. The cancellation takes effect afterwards."""
     task = asyncio.ensure_future(work)
     try:
@@ -54,7 +54,7 @@ async def closed_in_a_thread(context: contextlib.AbstractContextManager[T]) -> A
     """Slow work must stay off the event loop, where it would use up the time limits of calls that are under way."""
     with contextlib.ExitStack() as stack:
         yield stack.enter_context(context)
-        await to_the_end(asyncio.to_thread(stack.pop_all().close))
+        await uninterrupted(asyncio.to_thread(stack.pop_all().close))
 
 
 def in_event_loop() -> bool:

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 import pydantic
 
-from strop.agents.gateway.guest import Guest
 from strop.agents.gateway.server import Gateway
+from strop.agents.gateway.session import GatewaySession
 from strop.agents.settings import AgentSettings
 from strop.apis.body import validated
 from strop.apis.exchange import Refusal
@@ -30,7 +30,7 @@ class _Finish(pydantic.BaseModel, extra="forbid"):
 
 @dataclass(frozen=True)
 class _Offer:
-    guest: Guest
+    guest: GatewaySession
     opened: asyncio.Event = field(default_factory=asyncio.Event)
     finished: asyncio.Queue[_Finish] = field(default_factory=asyncio.Queue)
 
@@ -52,7 +52,7 @@ class OutsideGateway(Gateway):
             finally:
                 self._offers.put_nowait(None)
 
-    async def offer(self, guest: Guest) -> None:
+    async def offer(self, guest: GatewaySession) -> None:
         """Returns when an agent has finished the episode, even one that is over: its reward is still to come."""
         self._offers.put_nowait(offer := _Offer(guest))
         guest.grace_s = self._timeout_s
@@ -104,7 +104,7 @@ class OutsideGateway(Gateway):
         self._open.pop(exchange.path).finished.put_nowait(finish)
         await exchange.send({"stop_reason": offer.guest.episode.stop_reason if finish.outage is None else "outage"})
 
-    def _check(self, finish: _Finish, guest: Guest) -> None:
+    def _check(self, finish: _Finish, guest: GatewaySession) -> None:
         if guest.episode.is_unplayed:
             raise Refusal(400, 'The episode has had no turn. To give it up, send {"outage": "the cause"}.')
         if finish.reward is None and self._takes_reward:

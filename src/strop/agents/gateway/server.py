@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Iterator
 
 from starlette.types import Receive, Scope, Send
 
-from strop.agents.gateway.guest import Guest
+from strop.agents.gateway.session import GatewaySession
 from strop.agents.policy import Policy
 from strop.agents.settings import AgentSettings
 from strop.apis.exchange import Refusal
@@ -21,7 +21,7 @@ _EPISODE = re.compile(r"/episodes/(\w+)(/.*)")
 class Gateway:
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
-        self._guests: dict[str, Guest] = {}
+        self._guests: dict[str, GatewaySession] = {}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -30,8 +30,8 @@ class Gateway:
                 yield
 
     @contextlib.contextmanager
-    def admit(self, episode: Episode, policy: Policy) -> Iterator[Guest]:
-        guest = Guest(episode, policy, self._settings.ignore)
+    def admit(self, episode: Episode, policy: Policy) -> Iterator[GatewaySession]:
+        guest = GatewaySession(episode, policy, self._settings.ignore)
         policy.base_url, policy.api_key = f"{self.listener.url}/episodes/{guest.id}/v1", guest.key
         self._guests[guest.id] = guest
         try:

@@ -11,11 +11,11 @@ import yaml
 from strop.compat.importing.keys import Keys
 from strop.compat.importing.launch import of_overrides, of_script
 from strop.compat.importing.recipe import recipe
+from strop.config import recipe_files
+from strop.config.recipe import Recipe
 from strop.durable import write_text
 from strop.errors import InputError, shorten
-from strop.training import recipe_files
-from strop.training.display import printable
-from strop.training.recipe import Recipe
+from strop.reporting.terminal import printable
 
 _WIDTH = 120
 

@@ -20,8 +20,8 @@ from torch.utils.checkpoint import checkpoint
 
 from strop.models.attention.in_place import MAX_ROWS, InPlace
 from strop.models.attention.layout import Attend, Branch, Compiled, Indices, depths
-from strop.models.keeping import attention_once, is_keeping
-from strop.models.memory import MAX_BLOCK_ROWS
+from strop.models.memory.activations import attention_once, is_keeping
+from strop.models.memory.budget import MAX_BLOCK_ROWS
 
 Store = Callable[[int, Tensor, Tensor], tuple[Tensor, Tensor]]
 """Takes a layer's number and its new keys and values, and returns all that paths may point to."""

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from strop.models.attention.layout import Attend, Branch, Compiled, depths
-from strop.models.compiling import compiled
+from strop.models.fast_paths.compiling import compiled
 
 TILE = 128
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from strop.models import cpu_kernels
 from strop.models.attention.layout import Branch, depths
+from strop.models.fast_paths import cpu_kernels
 
 MAX_ROWS = 12
 """Of a branch. For more, copying its keys together pays."""

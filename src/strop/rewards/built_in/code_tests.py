@@ -18,8 +18,8 @@ from strop.episodes.episode import Episode
 from strop.errors import InputError, shorten
 from strop.rewards.built_in.answers import fenced
 from strop.rewards.reward import BuiltIn, Context, RewardSettings
-from strop.services.sandbox.files import CHANGES_NOTE, Files, files_of, with_changes
-from strop.services.sandbox.sandbox import Execution, Program
+from strop.sandbox.files import CHANGES_NOTE, Files, files_of, with_changes
+from strop.sandbox.sandbox import Execution, Program
 
 _MAX_OUTPUT_BYTES = 16 * 2**20
 _SOLUTION, _HIDDEN = "solution", "hidden_tests.py"

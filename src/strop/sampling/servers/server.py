@@ -20,8 +20,8 @@ from typing import Any, ClassVar, Self
 
 from strop.episodes.routes import Choices, tidy
 from strop.errors import Diverged, InputError, Outage, RunError
-from strop.sampling.replica import Stay
-from strop.sampling.sampler import Generation, Params, SamplerSettings, Scores, Usage
+from strop.sampling.pool.replica import ReplicaSession
+from strop.sampling.sampler import Generation, SamplerSettings, SamplingParams, Scores, Usage
 from strop.sampling.servers.process import ServerProcess, free_port
 from strop.services.http import Answer, Http, Refused, bearer
 
@@ -69,7 +69,7 @@ class Server(abc.ABC):
 
     def __init__(self, settings: SamplerSettings, served: Served, url: str | None, shares_device: bool) -> None:
         self._settings, self._served = settings, served
-        self.shares_device = shares_device if settings.sleeps is None else settings.sleeps
+        self.shares_device = shares_device
         self._port = None if url else free_port()
         self.url = self.name = url.removesuffix("/v1") if url else f"http://127.0.0.1:{self._port}"
         self._key = uuid.uuid4().hex
@@ -92,7 +92,7 @@ class Server(abc.ABC):
     async def _own_version(self) -> str: ...
 
     @abc.abstractmethod
-    async def _generate(self, id: str, ids: Sequence[int], params: Params) -> tuple[list[int], list[Any], Any]:
+    async def _generate(self, id: str, ids: Sequence[int], params: SamplingParams) -> tuple[list[int], list[Any], Any]:
         """The ids, their log-probabilities, and the routed experts as an array or None."""
 
     @abc.abstractmethod
@@ -174,7 +174,7 @@ class Server(abc.ABC):
         if served.is_frozen:
             return
         # Sampled at a high temperature, a token cannot have the log-probability that it has without any.
-        tried = await self.generate([0, 1], Params(4, temperature=2.0))
+        tried = await self.generate([0, 1], SamplingParams(4, temperature=2.0))
         raw = await self.score([0, 1, *tried.ids], 2)
         rounding = 1e-3 if served.dtype == "float32" else 0.05
         if all(abs(one - other) < rounding for one, other in zip(tried.logprobs, raw.logprobs, strict=True)):
@@ -218,7 +218,9 @@ class Server(abc.ABC):
         except (KeyError, IndexError, TypeError, ValueError) as error:
             raise RunError(f"{self.url} does not answer as {self._settings.use} does ({error!r}).") from None
 
-    async def generate(self, ids: Sequence[int], params: Params, stay: Stay | None = None) -> Generation:
+    async def generate(
+        self, ids: Sequence[int], params: SamplingParams, stay: ReplicaSession | None = None
+    ) -> Generation:
         while not self._open.is_set():
             await self._open.wait()
         if not self._running:
@@ -239,7 +241,7 @@ class Server(abc.ABC):
             return Generation((), (), (), "length")
         return Generation(tuple(sampled), tuple(map(_finite, logprobs)), (version,) * len(sampled), "length", routes)
 
-    async def end_stay(self, stay: Stay) -> None:  # noqa: B027
+    async def end_stay(self, stay: ReplicaSession) -> None:  # noqa: B027
         """A server keeps nothing for an episode but its prefix cache."""
 
     def _routes(self, experts: Any, tokens: int) -> tuple[Choices, ...] | None:
@@ -275,7 +277,7 @@ class Server(abc.ABC):
         top_ids, top_logprobs = ([[item[part] for item in top] for top in tops] for part in (0, 1))
         return Scores([_finite(logprob) for logprob, _ in scored], top_ids, top_logprobs)  # type: ignore[arg-type]
 
-    async def update(self, folder: Path, version: int) -> None:
+    async def load_weights(self, folder: Path, version: int) -> None:
         await self._drain()
         if self._is_asleep:
             await self._wake()

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from strop.sampling.sampler import Params
+from strop.sampling.sampler import SamplingParams
 from strop.sampling.servers.server import Server
 from strop.workers.tasks import together
 
@@ -45,7 +45,7 @@ class Sglang(Server):
         answer = await self._ask("/generate", body | {"cache_salt": f"{self._key[:8]}-{self._version}", **more})
         return answer["meta_info"]
 
-    async def _generate(self, id: str, ids: Sequence[int], params: Params) -> tuple[list[int], list[Any], Any]:
+    async def _generate(self, id: str, ids: Sequence[int], params: SamplingParams) -> tuple[list[int], list[Any], Any]:
         sampling = {
             "max_new_tokens": params.max_tokens,
             "temperature": params.temperature,

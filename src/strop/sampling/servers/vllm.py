@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from strop.episodes import routes
-from strop.sampling.sampler import Params
+from strop.sampling.sampler import SamplingParams
 from strop.sampling.servers.server import Server
 
 _ADAPTER = "strop"
@@ -52,7 +52,7 @@ class Vllm(Server):
         }
         return await self._ask("/inference/v1/generate", body | ({"model": self._adapter} if self._adapter else {}))
 
-    async def _generate(self, id: str, ids: Sequence[int], params: Params) -> tuple[list[int], list[Any], Any]:
+    async def _generate(self, id: str, ids: Sequence[int], params: SamplingParams) -> tuple[list[int], list[Any], Any]:
         # No seed: on a CPU, a seeded request whose prompt is computed in chunks ends the server.
         sampling = {
             "max_tokens": params.max_tokens,

@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from strop.services.sandbox.sandbox import FileError, Sandbox
+from strop.sandbox.sandbox import FileError, Sandbox
 from strop.tools.built_in.sandboxed import InWorkspace
 from strop.tools.provider import Context, ToolSettings
 from strop.tools.result import Observation

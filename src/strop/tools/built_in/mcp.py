@@ -14,15 +14,15 @@ from pydantic import Field, model_validator
 from strop.episodes.episode import Episode
 from strop.episodes.messages import PLACEHOLDER
 from strop.errors import InputError, Outage, did_you_mean, shorten
+from strop.sandbox.sandbox import Sandbox
 from strop.services.http import Url, bearer
-from strop.services.sandbox.sandbox import Sandbox
 from strop.settings import OneOrMany
 from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation
 from strop.tools.schema import tool_schema
 from strop.workers.code import UserCode
 from strop.workers.host import Job
-from strop.workers.tasks import run_now, to_the_end
+from strop.workers.tasks import run_now, uninterrupted
 
 _START_S = 120.0
 _HEALTH_S = 5.0
@@ -132,7 +132,7 @@ async def _end(task: asyncio.Task[None] | None) -> None:
     if task:
         if not task.cancelling():
             task.cancel()
-        await to_the_end(asyncio.wait([task]))
+        await uninterrupted(asyncio.wait([task]))
 
 
 def _cause(error: BaseException) -> str:

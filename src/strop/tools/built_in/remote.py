@@ -12,8 +12,8 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from strop.episodes.episode import CallStatus, Episode
 from strop.errors import InputError, Outage
+from strop.sandbox.sandbox import Sandbox
 from strop.services.http import Answer, Http, Refused, Url, bearer
-from strop.services.sandbox.sandbox import Sandbox
 from strop.settings import OneOrMany
 from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation
@@ -21,7 +21,7 @@ from strop.tools.schema import Schema, tool_schema
 from strop.workers.code import UserCode
 from strop.workers.host import Job
 from strop.workers.local import Local
-from strop.workers.tasks import run_now, to_the_end
+from strop.workers.tasks import run_now, uninterrupted
 
 _FAREWELL_S = 2.0
 _PYTHON = ("python", "code", "Run Python code, and return what it prints.")
@@ -177,7 +177,7 @@ class Remote(Provider):
         except BaseException:
             if trajectory.calls:  # if this fails too, the state expires by itself
                 with contextlib.suppress(Outage, TimeoutError):
-                    await to_the_end(asyncio.wait_for(trajectory.finish(), _FAREWELL_S))
+                    await uninterrupted(asyncio.wait_for(trajectory.finish(), _FAREWELL_S))
             raise
         if trajectory.calls:
             episode.notes |= await trajectory.finish()

@@ -9,9 +9,9 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from strop.episodes.episode import CallStatus
 from strop.errors import InputError
-from strop.services.sandbox.pool import Sandboxes
-from strop.services.sandbox.sandbox import Execution, Program, Sandbox
-from strop.services.sandbox.settings import SandboxSettings
+from strop.sandbox.pool import Sandboxes
+from strop.sandbox.sandbox import Execution, Program, Sandbox
+from strop.sandbox.settings import SandboxSettings
 from strop.tools.functions import Functions
 from strop.tools.provider import Context, ToolSettings
 from strop.tools.result import Observation

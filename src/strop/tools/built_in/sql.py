@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import PositiveFloat, PositiveInt
 
 from strop.errors import InputError
+from strop.sandbox.sandbox import Sandbox
 from strop.services.database import DatabaseSettings, QueryError, QueryTimeout, select
-from strop.services.sandbox.sandbox import Sandbox
 from strop.tools.functions import Functions
 from strop.tools.provider import Context, ToolSettings
 from strop.tools.result import Observation

@@ -12,7 +12,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from strop.episodes.episode import Episode
 from strop.episodes.image_files import as_url, opened
 from strop.episodes.messages import images_of
-from strop.services.sandbox.sandbox import Sandbox
+from strop.sandbox.sandbox import Sandbox
 from strop.tools.functions import Functions
 from strop.tools.provider import Caller, Context, ToolSettings
 from strop.tools.result import Observation

@@ -1,0 +1,1 @@
+"""What a run is told and what follows from it: the recipe, its files and overrides, and the resolved `Plan`."""

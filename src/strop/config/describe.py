@@ -1,0 +1,171 @@
+"""Prints a Plan: what the run will do, what it will need, and what looks wrong with it."""
+
+import json
+import logging
+import math
+import shutil
+from pathlib import Path
+
+from strop.config.memory_plan import gigabytes
+from strop.config.plan import Plan
+from strop.data.tasks import Tasks
+from strop.durable import nearest_folder
+
+log = logging.getLogger(__name__)
+
+Phases = dict[str, dict[str, int]]
+"""For sampling and for training: the bytes of each thing that is on the device at its peak."""
+
+_CHECKPOINT_BYTES_PER_WEIGHT = 12  # the weight and Adam's two moments, in fp32
+
+
+def show_plan(plan: Plan) -> None:
+    """Log the table that `strop check` and `strop train` begin with, and then any warnings."""
+    recipe = plan.recipe
+    phases = _peaks(plan) if plan.knows_card else {}
+    trained_models = 2 if plan.algorithm.needs.critic else 1
+    checkpoint = _CHECKPOINT_BYTES_PER_WEIGHT * plan.memory.footprint.trained * trained_models
+    disk = checkpoint * (recipe.train.keep_checkpoints + 1)  # a new one is written before an old one goes
+    free = shutil.disk_usage(nearest_folder(Path(recipe.output))).free
+    rows = {
+        "model": _model(plan),
+        "data": _data(plan),
+        "tools": _tools(plan),
+        "reward": ", ".join(reward.name for reward in plan.runner.grader.rewards) or "none",
+        "method": _method(plan),
+        "episode": _episode(plan),
+        "step": _step(plan),
+        "run": _run(plan),
+        "memory": _memory(plan, phases),
+        "disk": f"{gigabytes(checkpoint)} a checkpoint, {gigabytes(disk)} at most, of {gigabytes(free)} free",
+        "sampler": _sampler(plan),
+        "cluster": _cluster(plan),
+    }
+    log.info("\n".join(f"{name:8}{text}" for name, text in rows.items() if text))
+    plan.memory.warn_if_tight(phases)
+    if disk > free:
+        log.warning("The checkpoints may not fit on the disk. Lower `train.keep_checkpoints`, or change `output`.")
+    warn_of_dropped(plan.train_tasks)
+    warn_of_dropped(plan.held_out)
+    _warn_of_leaks(plan)
+
+
+def warn_of_dropped(tasks: Tasks) -> None:
+    """Say how many rows `data.overlong: drop` has left out, if any."""
+    if tasks.dropped:
+        log.warning("%d rows were dropped because they are too long, such as %s.", len(tasks.dropped), tasks.dropped[0])
+
+
+def _warn_of_leaks(plan: Plan) -> None:
+    seen = {json.dumps(task.row, sort_keys=True) for task in plan.train_tasks.all}
+    leaked = [task.origin for task in plan.eval_tasks if json.dumps(task.row, sort_keys=True) in seen]
+    if leaked:
+        log.warning("%d evaluation rows are also training rows, such as %s.", len(leaked), leaked[0])
+
+
+def _model(plan: Plan) -> str:
+    total, trained = plan.memory.footprint.parameters, plan.memory.footprint.trained
+    text = f"{plan.model.path}: {total:,} parameters, {'all' if trained == total else f'{trained:,}'} trained"
+    if plan.knows_card:
+        text += f", {str(plan.memory.dtype).removeprefix('torch.')} on {plan.memory.card.name}"
+    return text
+
+
+def _data(plan: Plan) -> str:
+    return (
+        f"{len(plan.train_tasks.all):,} training rows; "
+        f"evaluation on {len(plan.eval_tasks):,} of {len(plan.held_out.all):,}; "
+        f"{'prompts' if plan.algorithm.needs.sampling else 'conversations'} of up to {plan.longest_prompt:,} tokens"
+    )
+
+
+def _tools(plan: Plan) -> str:
+    names = plan.runner.toolbox.chosen(None)
+    if names:
+        return f"{', '.join(names)} ({plan.prompts.chat.format} format)"
+    return "none" if plan.recipe.agent.is_built_in else "none, or the agent's own"
+
+
+def _method(plan: Plan) -> str:
+    algorithm, lag = plan.algorithm, plan.recipe.rollout.max_lag
+    credit, loss = (Path(getattr(code, "__name__", str(code))).name for code in (algorithm.credit, algorithm.loss))
+    parts = [f"{algorithm.use}: credit {credit}, loss {loss}, {algorithm.aggregation}"]
+    if algorithm.teacher:
+        parts.append(f"{algorithm.distill} to {', '.join(plan.teachers.paths.values())}")
+    if lag:
+        parts.append(f"a lag of up to {lag} step(s), correction {algorithm.correction}")
+    return "; ".join(parts)
+
+
+def _episode(plan: Plan) -> str | None:
+    rules = plan.rules
+    if not plan.algorithm.needs.sampling:
+        return None
+    return (
+        f"up to {rules.max_turns} turn(s) of {rules.params.max_tokens:,} tokens, "
+        f"in a context of {rules.max_context_tokens:,}"
+    )
+
+
+def _step(plan: Plan) -> str:
+    train, samples = plan.recipe.train, plan.recipe.samples_per_task
+    episodes, updates = train.tasks_per_step * samples, train.updates_per_step
+    if plan.algorithm.needs.sampling:
+        text = f"{train.tasks_per_step} tasks x {samples} samples = {episodes} episodes"
+    else:
+        text = f"{episodes} conversations"
+    sizes = sorted({episodes // updates, math.ceil(episodes / updates)})
+    text += f", in {updates} update(s) of {' or '.join(map(str, sizes))}"
+    if train.epochs_per_step > 1:
+        text += f", {train.epochs_per_step} times over"
+    return text
+
+
+def _run(plan: Plan) -> str:
+    train, rows = plan.recipe.train, len(plan.train_tasks.all)
+    tasks = train.tasks_left(rows)
+    return f"{math.ceil(tasks / train.tasks_per_step):,} steps, {tasks / rows:.2f} epochs, into {plan.recipe.output}"
+
+
+def _sampler(plan: Plan) -> str | None:
+    sampler = plan.recipe.sampler
+    if sampler.use == "embedded":
+        return None
+    return f"{sampler.use}, {'already running' if sampler.is_running else 'started for the run'}"
+
+
+def _cluster(plan: Plan) -> str | None:
+    cluster = plan.recipe.cluster
+    if not cluster:
+        return None
+    return (
+        f"{cluster.learners} {plan.recipe.learner.use} learner(s) and {cluster.samplers} sampler(s), "
+        f"on {cluster.address or 'this machine'}"
+    )
+
+
+def _peaks(plan: Plan) -> Phases:
+    """Return the peaks if every episode runs to its limits and nothing is shared."""
+    recipe, rules = plan.recipe, plan.rules
+    sampled = rules.most_sampled if plan.algorithm.needs.sampling else 0
+    longest = min(rules.max_context_tokens, plan.longest_prompt + sampled)
+    if sampled and (recipe.tools or recipe.user or not recipe.agent.is_built_in):
+        longest = rules.max_context_tokens  # what they add has no other bound
+    tasks, group_tokens = recipe.train.tasks_per_step, recipe.samples_per_task * longest
+    return plan.memory.peak((tasks + recipe.tasks_ahead) * group_tokens, longest, tasks * group_tokens)
+
+
+def _memory(plan: Plan, phases: Phases) -> str:
+    memory = plan.memory
+    if not phases:
+        state = gigabytes(memory.budget.state)
+        return f"about {state} of weights and optimizer on each learner. For the rest: strop check --gpu NAME"
+    peak = max(sum(parts.values()) for parts in phases.values())
+    lines = [f"up to about {gigabytes(peak)} of {gigabytes(memory.card.memory)}"]
+    if plan.recipe.cluster:
+        lines[0] += " on each learner"
+    for phase, parts in phases.items():
+        lines.append(f"{phase}: " + ", ".join(f"{name} {gigabytes(size)}" for name, size in parts.items()))
+    if memory.host_bytes and not memory.card.is_cpu:
+        lines.append(f"main memory: {gigabytes(memory.host_bytes)}")
+    return "\n          ".join(lines)

@@ -1,0 +1,89 @@
+"""The Plan: a recipe with everything that it names found, loaded and checked, except for the weights."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from strop.agents.rules import Rules
+from strop.agents.runner import Runner
+from strop.algorithms.settings import AlgorithmSettings
+from strop.config.memory_plan import MemoryPlan
+from strop.config.prompts import Prompts
+from strop.config.recipe import Recipe
+from strop.config.teachers import Teachers
+from strop.data.tasks import DataSettings, Task, Tasks
+from strop.learning.optimizer import Adam
+from strop.models.settings import ModelSettings
+from strop.runs import checkpoints
+from strop.sampling.sampler import ScorerSettings
+
+Purpose = Literal["train", "evaluate", "serve"]
+"""What a plan is for. To `evaluate` it reads only the held-out rows, and to `serve` (which is also what a cluster's
+agent workers do) it reads none."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that `strop check` prints, and all that `build` needs to make a run's parts. `resolve` makes it."""
+
+    recipe: Recipe
+    """As the user wrote it. The fields below take the place of its sections of the same names."""
+    purpose: Purpose
+    model: ModelSettings
+    """With `path` at the weights themselves, where the recipe names a run folder."""
+    model_config: Any
+    """transformers' configuration of the model."""
+    starts_from_a_run: bool
+    """Whether those weights are another run's checkpoint, which that run may prune."""
+    device: torch.device
+    """This process's. On a cluster it is the CPU, and holds no model."""
+    memory: MemoryPlan
+    knows_card: bool
+    """Whether `memory` is for the real device. That of a cluster is known only once its workers are placed."""
+    algorithm: AlgorithmSettings
+    """With its preset filled in."""
+    teachers: Teachers
+    prompts: Prompts
+    runner: Runner
+    """The agent, the tools and the rewards. Their workers have not been started."""
+    rules: Rules
+    """The sampling parameters and limits of a training episode."""
+    data: DataSettings
+    train_tasks: Tasks
+    held_out: Tasks
+    eval_tasks: list[Task]
+    """Those of `held_out` that an evaluation plays."""
+    longest_prompt: int = 0
+    """In tokens, over both splits."""
+
+    @property
+    def eval_rules(self) -> Rules:
+        """The rules of an evaluation episode: those of training, with the sampling parameters of `eval`."""
+        settings, params = self.recipe.eval, self.rules.params
+        temperature = params.temperature if settings.temperature is None else settings.temperature
+        params = replace(params, temperature=temperature, top_p=settings.top_p, top_k=settings.top_k)
+        return replace(self.rules, params=params)
+
+    @property
+    def adam(self) -> Adam:
+        """The optimizer's settings."""
+        train = self.recipe.train
+        return Adam(train.max_grad_norm, train.weight_decay, train.betas)
+
+    @property
+    def learner_temperature(self) -> float:
+        """The temperature of the learner's log-probabilities, which must be the sampler's if anything is sampled."""
+        return self.recipe.rollout.temperature if self.algorithm.needs.sampling else 1.0
+
+    def frozen_model(self, path: str) -> ModelSettings:
+        """Return the settings of a teacher or the reference: the policy's, with other weights and no adapter."""
+        return self.model.model_copy(update={"path": path, "lora": None})
+
+    def scorer_of(self, path: str) -> ScorerSettings | None:
+        """Return the entry of `scorers` whose servers have this teacher or reference, if there is one."""
+        as_written = self.recipe.model.path if path == self.model.path else None
+        for scorer in self.recipe.scorers:
+            if scorer.model == as_written or checkpoints.weights_of(scorer.model) == path:
+                return scorer
+        return None

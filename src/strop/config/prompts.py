@@ -1,0 +1,74 @@
+"""Renders rows as a run's model will see them: prompts for RL, and whole conversations for supervised training."""
+
+from datetime import date
+from typing import Any
+
+from strop.agents.transcript import demonstrated
+from strop.chat.chat import Chat
+from strop.config.recipe import Recipe
+from strop.data.conversations import Conversation
+from strop.data.tasks import Task
+from strop.episodes.episode import Episode
+from strop.errors import InputError
+from strop.models.loading import files
+from strop.models.vision.processor import Processor
+from strop.runs import checkpoints
+from strop.tools.toolbox import Toolbox
+
+
+class Prompts:
+    """The model's tokenizer and chat template, set up for the recipe's tools."""
+
+    def __init__(self, recipe: Recipe, model_path: str, model_config: Any, toolbox: Toolbox, today: date) -> None:
+        """`today` is the date that templates show. It is the run's first day, so that resuming changes no prompt."""
+        self._settings, self._toolbox, self._today = recipe.chat, toolbox, today
+        self._tool_format = toolbox.own_format or recipe.tool_format
+        self._has_tools = bool(recipe.tools)
+        self._image_processor = _image_processor(recipe, model_path, model_config)
+        self.tokenizer = files.load_tokenizer(model_path)
+        self._end_ids = files.load_end_ids(model_path)
+        self._chats: dict[tuple[bool, bool | None], Chat] = {}
+        self.chat = self._chat_for(self._has_tools or not recipe.agent.is_built_in, thinking=None)
+        self.codec = self.chat.codec
+        if recipe.chat.template:
+            self.tokenizer.chat_template = self.chat.template.source  # checkpoints and exports carry it
+        self.chat.check_tools(toolbox.schemas(toolbox.chosen(None)))
+
+    def prompt_ids(self, task: Task) -> list[int]:
+        """Return the tokens from which the policy samples the task's first turn."""
+        return self.chat.start(task.prompt, self._toolbox.schemas(self._toolbox.chosen(task.tools))).ids
+
+    def demonstrate(self, conversation: Conversation) -> Episode:
+        """Return the conversation as an episode whose assistant turns are trained on."""
+        schemas = conversation.schemas or self._toolbox.schemas(self._toolbox.chosen(conversation.tools))
+        chat = self._chat_for(bool(schemas) or self._has_tools, conversation.thinking)
+        chat.check_tools(schemas)
+        return demonstrated(conversation, chat, schemas)
+
+    def _chat_for(self, has_tools: bool, thinking: bool | None) -> Chat:
+        if (has_tools, thinking) not in self._chats:
+            settings = self._settings.model_copy(deep=True)
+            if thinking is not None:
+                if "enable_thinking" not in self.chat.template.source:
+                    raise InputError(
+                        "the chat template cannot turn thinking on or off. Set `data.thinking_field: null`."
+                    )
+                settings.template_args["enable_thinking"] = thinking
+            tool_format = self._tool_format if has_tools else None
+            self._chats[has_tools, thinking] = Chat(
+                self.tokenizer, settings, tool_format, self._end_ids, self._today, self._image_processor
+            )
+        return self._chats[has_tools, thinking]
+
+
+def _image_processor(recipe: Recipe, model_path: str, model_config: Any) -> Processor | str:
+    """Return the model's image processor, or else the reason why this run can have no images."""
+    teachers = [checkpoints.weights_of(teacher.path) for teacher in recipe.algorithm.teacher]
+    model_type = model_config.model_type
+    if model_type not in files.WITH_VISION:
+        return f"strop gives none to a {model_type} model. It does to: {', '.join(files.WITH_VISION)}"
+    if recipe.sampler.use != "embedded" or recipe.scorers:
+        return "only the embedded sampler takes images, and no server"
+    if any(files.load_config(path).model_type != model_type for path in teachers):
+        return f"a teacher is not a {model_type} model too"
+    return Processor(model_path, recipe.model.vision.processor)

@@ -1,0 +1,190 @@
+"""`resolve`: from a recipe to its Plan. Every mistake that can be found without loading weights is found here."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import UTC, datetime
+from typing import Any
+
+from strop.agents.agent import Agent, find_agent
+from strop.agents.rules import Rules
+from strop.agents.runner import Runner
+from strop.agents.user import user_for
+from strop.algorithms.user_code import check_own_code
+from strop.chat.chat import Chat
+from strop.config.memory_plan import MemoryPlan
+from strop.config.plan import Plan, Purpose
+from strop.config.prompts import Prompts
+from strop.config.recipe import Recipe
+from strop.config.splits import fair_sample, load_split
+from strop.config.teachers import Teachers, find_teachers
+from strop.data.tasks import DataSettings, Tasks
+from strop.errors import InputError
+from strop.learning.rank import Job
+from strop.learning.registry import find_backend
+from strop.models.hardware import choose_device
+from strop.models.loading import files
+from strop.models.memory.cards import Card
+from strop.rewards.grader import Grader
+from strop.rewards.reward import Context
+from strop.runs import checkpoints
+from strop.runs.folder import RunFolder
+from strop.sampling.embedded.sampler import cache_capacity
+from strop.sampling.sampler import SamplingParams
+from strop.settings import refuse_unused
+from strop.shared_services import Services
+from strop.tools.toolbox import Toolbox
+from strop.weight_sync.transports import find_transport
+
+_DEFAULT_CONTEXT_TOKENS = 4096
+
+
+def resolve(recipe: Recipe, purpose: Purpose = "train", run: RunFolder | None = None, gpu: Card | None = None) -> Plan:
+    """Return the recipe's plan, or raise an InputError that names its mistake. Nothing is written or started.
+
+    `run` is the folder that will be trained in or evaluated. With `gpu`, memory is planned for that card instead of
+    for this machine's.
+    """
+    plan = _without_data(recipe, purpose, run, gpu)
+    if purpose == "serve":
+        return plan
+    if recipe.cluster:
+        job = Job(recipe.learner, plan.model, plan.model_config, recipe.cluster.learners)
+        find_backend(recipe.learner.use).check(job)
+    if purpose == "train":
+        plan = _checked_for_training(plan)
+        train_tasks, longest_prompt = load_split(plan, "train")
+        plan = replace(plan, train_tasks=train_tasks, longest_prompt=longest_prompt)
+    held_out, longest_held_out = load_split(plan, "eval")
+    return replace(
+        plan,
+        held_out=held_out,
+        eval_tasks=fair_sample(held_out, recipe.eval.max_tasks),
+        longest_prompt=max(plan.longest_prompt, longest_held_out),
+    )
+
+
+def make_grader(recipe: Recipe, special_tokens: Callable[[], list[str]]) -> Grader:
+    """Return the recipe's rewards. `special_tokens` is called only by those that need the tokenizer's."""
+    context = Context(Services(recipe.sandbox), recipe.data.prompt_field, recipe.data.answer_field, special_tokens)
+    return Grader(recipe.reward, context)
+
+
+def _without_data(recipe: Recipe, purpose: Purpose, run: RunFolder | None, gpu: Card | None) -> Plan:
+    info = run.info() if run and run.exists else None
+    first_day = datetime.fromisoformat(info["created"]).date() if info else datetime.now(UTC).date()
+    # The user's own code comes first, since its mistakes are the commonest and need no download to be found.
+    agent, toolbox = _agent_and_tools(recipe)
+    grader = make_grader(recipe, lambda: prompts.codec.special_tokens)
+
+    is_same_model = info and info["recipe"]["model"]["path"] == recipe.model.path
+    pinned = checkpoints.pinned_base(run) if run and is_same_model else None
+    path = str(pinned.resolve()) if pinned else checkpoints.weights_of(recipe.model.path)
+    device = choose_device("cpu" if recipe.cluster or gpu else recipe.device)
+    model_config = _model_config(recipe, path)
+    prompts: Prompts = Prompts(recipe, path, model_config, toolbox, first_day)
+    user = user_for(recipe.user) if recipe.user else None
+    rules = _rules(recipe, model_config, prompts.chat)
+
+    memory = MemoryPlan(recipe, model_config, gpu or Card.of(device), rules.max_context_tokens, learns=False)
+    knows_card = bool(gpu) or not recipe.cluster
+    _check_sampler(recipe, memory, knows_card)
+    rope_tokens = recipe.model.rope_tokens or rules.max_context_tokens
+    constant_tokens = recipe.algorithm.constant_tokens or rules.most_sampled
+    no_tasks = Tasks(recipe.data.model_copy(update={"train": []}), "train")
+    return Plan(
+        recipe=recipe,
+        purpose=purpose,
+        model=recipe.model.model_copy(update={"path": path, "rope_tokens": rope_tokens}),
+        model_config=model_config,
+        starts_from_a_run=not pinned and path != recipe.model.path,
+        device=device,
+        memory=memory,
+        knows_card=knows_card,
+        algorithm=recipe.algorithm.resolved(recipe.rollout.max_lag).model_copy(
+            update={"constant_tokens": constant_tokens}
+        ),
+        teachers=Teachers(),
+        prompts=prompts,
+        runner=Runner(agent, prompts.chat, toolbox, grader, user),
+        rules=rules,
+        data=_data(recipe.data, model_config),
+        train_tasks=no_tasks,
+        held_out=no_tasks,
+        eval_tasks=[],
+    )
+
+
+def _checked_for_training(plan: Plan) -> Plan:
+    """Check what evaluation has no use for, and that all of the run's models fit the device."""
+    recipe, runner = plan.recipe, plan.runner
+    if recipe.sandbox.changed() and not (runner.toolbox.services.has_sandboxes or runner.grader.services.has_sandboxes):
+        raise InputError("`sandbox` has settings, but no tool or reward of the recipe runs code in one")
+    if recipe.eval.endpoint:
+        raise InputError("eval.endpoint is for `strop eval`. Training evaluates the model that it trains.")
+    check_own_code(plan.algorithm)
+    teachers = find_teachers(
+        recipe.algorithm.teacher, recipe.data.teacher_field, plan.prompts.tokenizer, plan.rules.max_context_tokens
+    )
+    local_teachers = [path for path in set(teachers.paths.values()) if not plan.scorer_of(path)]
+    memory = replace(
+        plan.memory,
+        learns=True,
+        teachers=tuple(map(files.load_config, local_teachers)),
+        has_reference=plan.algorithm.needs.reference and not plan.scorer_of(plan.model.path),
+    )
+    if plan.knows_card:
+        memory.require_fit()
+    return replace(plan, teachers=teachers, memory=memory)
+
+
+def _agent_and_tools(recipe: Recipe) -> tuple[Agent, Toolbox]:
+    agent = find_agent(recipe.agent, recipe.data.answer_field, recipe.has_reported_reward)
+    if agent.is_apart and (recipe.tools or recipe.user):
+        raise InputError("agent: only an `async def` can use the recipe's `tools` and `user`. Others bring their own.")
+    toolbox = Toolbox(recipe.tools, recipe.sandbox, recipe.tool_format)
+    if toolbox.own_format and recipe.tool_format != "auto":
+        refuse_unused(["tool_format"], "on these tools, which are called in a format of their own")
+    return agent, toolbox
+
+
+def _model_config(recipe: Recipe, path: str) -> Any:
+    config = files.load_config(path)
+    files.network_class(config)  # refuses what is no causal language model, ahead of its tokenizer
+    if recipe.model.vision.changed() and config.model_type not in files.WITH_VISION:
+        raise InputError(f"model.vision: strop gives no images to a {config.model_type} model")
+    return config
+
+
+def _data(data: DataSettings, model_config: Any) -> DataSettings:
+    if model_config.model_type in files.WITH_VISION or "images_field" in data.changed():
+        return data
+    return data.model_copy(update={"images_field": None})  # for a text model, a field of that name may be anything
+
+
+def _rules(recipe: Recipe, model_config: Any, chat: Chat) -> Rules:
+    rollout = recipe.rollout
+    model_limit = files.longest_context(model_config)
+    context = rollout.max_context_tokens or min(_DEFAULT_CONTEXT_TOKENS, model_limit or _DEFAULT_CONTEXT_TOKENS)
+    if model_limit and context > model_limit:
+        raise InputError(
+            f"rollout.max_context_tokens is {context:,}, and the model was made for at most {model_limit:,}"
+        )
+    if recipe.model.rope_tokens and recipe.model.rope_tokens < context:
+        raise InputError(f"model.rope_tokens must be at least the context's {context:,}")
+    if (recipe.agent.above_tokens or 0) >= context:
+        raise InputError(f"agent.above_tokens must be below the context's {context:,} tokens")
+    stop_ids = frozenset() if rollout.ignore_eos else chat.stop_ids
+    params = SamplingParams(rollout.max_tokens_per_turn, recipe.seed, rollout.temperature, stop_ids=stop_ids)
+    return Rules(params, rollout.max_turns, context, rollout.max_response_tokens)
+
+
+def _check_sampler(recipe: Recipe, memory: MemoryPlan, knows_card: bool) -> None:
+    sampler = recipe.sampler
+    find_transport(sampler.weight_sync, sampler.use)
+    if sampler.cache_gb and knows_card:
+        capacity = cache_capacity(sampler, memory.budget)
+        if capacity < memory.context_tokens:
+            raise InputError(
+                f"sampler.cache_gb holds {capacity:,} tokens, less than one context of {memory.context_tokens:,}. "
+                "Raise it."
+            )

@@ -1,0 +1,1 @@
+"""Evaluation apart from training: `strop eval` and `strop rescore`."""

@@ -1,0 +1,185 @@
+"""Megatron's three configurations, from transformers' and from the recipe."""
+
+from collections.abc import Mapping
+from importlib.metadata import version
+from typing import Any
+
+import torch
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.transformer_block import get_num_layers_to_build
+
+from strop.errors import InputError
+from strop.learning.backends.options import OURS, UNTRIED, arguments, because, check_options, options_for
+from strop.learning.optimizer import Adam
+from strop.learning.rank import Job
+from strop.models import experts, rope
+
+_KINDS = ("llama", "qwen2", "qwen3", "qwen3_moe")
+# Of its 300 others, many change the model or the gradient, and some are read only by its own training scripts.
+_TAKEN = """
+    tensor_model_parallel_size sequence_parallel expert_model_parallel_size expert_tensor_parallel_size
+    pipeline_model_parallel_size num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage
+    use_megatron_fsdp data_parallel_sharding_strategy suggested_communication_unit_size
+    num_distributed_optimizer_instances pad_buckets_for_high_nccl_busbw bias_activation_fusion bias_dropout_fusion
+"""
+_WITHHELD = {
+    **because(OURS, "min_lr decoupled_lr decoupled_min_lr optimizer fp16 loss_scale"),
+    **because("set learner.activation_checkpointing", "recompute_granularity recompute_method recompute_num_layers"),
+    **because(
+        "the gradient would depend on how a batch is split",
+        "moe_aux_loss_coeff moe_z_loss_coeff moe_expert_capacity_factor moe_token_dropping",
+    ),
+    **because(
+        "it needs Transformer Engine, whose layers strop does not use",
+        "fp8 fp4 moe_grouped_gemm moe_router_fusion apply_rope_fusion tp_comm_overlap transformer_impl cpu_offloading",
+    ),
+}
+STRATEGIES = ("optim", "optim_grads", "optim_grads_params")
+"""What Megatron FSDP can shard. The first is what the distributed optimizer does without it."""
+
+
+def check(job: Job) -> None:
+    config, settings = job.config, job.settings
+    if config.model_type not in _KINDS:
+        raise InputError(
+            f"learner: megatron takes {', '.join(_KINDS)}, and not a {config.model_type} model. Set learner=native"
+        )
+    lacking = {
+        "model.lora": job.model.lora,
+        "learner.offload": settings.offload,
+        "learner.max_context_ranks": settings.max_context_ranks > 1,
+        "learner.shard_ranks": settings.shard_ranks,
+        "a model with `attention_bias` or `mlp_bias`": vars(config).get("attention_bias")
+        or vars(config).get("mlp_bias"),
+        f"a model with the activation {config.hidden_act}": config.hidden_act != "silu",
+        "a rotary scaling that depends on length": rope.depends_on_length(config),
+    }
+    for name in (name for name, is_asked in lacking.items() if is_asked):
+        raise InputError(f"learner: megatron does not take {name}. `learner: native` does")
+    ours = {**_of_model(config, torch.float32), **_BUFFERS, **_of_adam(Adam(), torch.float32)}
+    takers = TransformerConfig, DistributedDataParallelConfig, OptimizerConfig
+    untried = {name for taker in takers for name in arguments(taker)} - set(_TAKEN.split())
+    check_options(job, takers, dict.fromkeys(untried, UNTRIED) | dict.fromkeys(ours, OURS) | _WITHHELD)
+    try:
+        _check_layout(model := for_model(config, torch.float32, settings.options), job.ranks)
+        _check_sharding(model, settings.options, job.ranks)
+    except (ValueError, AssertionError, ArithmeticError, TypeError) as error:  # Megatron raises all of these
+        raise InputError(f"learner.options: {error}") from None
+
+
+def _check_layout(model: Any, ranks: int) -> None:
+    tensor, stages = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
+    over_experts = ranks_over_experts(model)
+    if min(tensor, stages, over_experts) < 1 or ranks % (tensor * stages) or ranks % (over_experts * stages):
+        raise ValueError(
+            f"a copy of the model takes {stages} stage(s) of {max(tensor, over_experts)} rank(s), "
+            f"and cluster.learners is {ranks}, which is no multiple of that"
+        )
+    if model.num_query_groups % tensor:
+        raise ValueError(f"tensor_model_parallel_size must divide the model's {model.num_query_groups} key heads")
+    if (model.num_moe_experts or 1) % model.expert_model_parallel_size:
+        raise ValueError(f"expert_model_parallel_size must divide the model's {model.num_moe_experts} experts")
+    if model.num_moe_experts and tensor > 1 and not model.sequence_parallel:
+        raise ValueError("with experts, tensor parallelism needs sequence_parallel")
+    get_num_layers_to_build(model, pp_rank=0)  # it asserts that the layers go into the stages
+
+
+def _check_sharding(model: Any, options: Mapping[str, Any], ranks: int) -> None:
+    tensor, stages = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
+    parts = [tensor * stages, ranks_over_experts(model) * stages]
+    buffers = for_buffers(options)
+    instances = buffers.num_distributed_optimizer_instances
+    if instances < 1 or any(ranks // each % instances for each in parts):
+        raise ValueError(f"num_distributed_optimizer_instances must divide the {ranks // max(parts)} copies")
+    if not buffers.use_megatron_fsdp:
+        for name in {"data_parallel_sharding_strategy", "suggested_communication_unit_size"} & options.keys():
+            raise ValueError(f"{name} has no effect without use_megatron_fsdp")
+    elif buffers.data_parallel_sharding_strategy not in STRATEGIES:
+        raise ValueError(f"data_parallel_sharding_strategy is one of {', '.join(STRATEGIES)}")
+    elif stages > 1 or instances > 1:
+        raise ValueError("use_megatron_fsdp goes with neither a pipeline nor num_distributed_optimizer_instances")
+    elif ranks < 2 * max(parts):  # with one copy, it doubles the gradient at each pass
+        raise ValueError(f"use_megatron_fsdp needs cluster.learners to be {2 * max(parts)} or more here")
+    elif tensor > 1 and version("megatron-core").startswith("0.16."):  # it looks for Transformer Engine's layers
+        raise ValueError("use_megatron_fsdp with tensor parallelism needs megatron-core 0.21, and so Python 3.12")
+
+
+def ranks_over_experts(model: Any) -> int:
+    """How many have one copy of a layer's experts between them."""
+    return int(model.expert_model_parallel_size * model.expert_tensor_parallel_size)
+
+
+def for_model(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
+    defaults = {"sequence_parallel": options.get("tensor_model_parallel_size", 1) > 1}
+    return TransformerConfig(**_of_model(config, dtype), **defaults | options_for(TransformerConfig, options))
+
+
+def for_buffers(options: Mapping[str, Any]) -> Any:
+    defaults = {"data_parallel_sharding_strategy": "optim_grads_params"} if options.get("use_megatron_fsdp") else {}
+    own = defaults | options_for(DistributedDataParallelConfig, options)
+    return DistributedDataParallelConfig(**options_for(DistributedDataParallelConfig, _BUFFERS), **own)
+
+
+def for_optimizer(adam: Adam, dtype: torch.dtype) -> Any:
+    return OptimizerConfig(**_of_adam(adam, dtype))
+
+
+def _of_model(config: Any, dtype: torch.dtype) -> dict[str, Any]:
+    count, chosen = experts.shape_of(config) or (None, 2)
+    routed = [
+        int(number not in config.mlp_only_layers and not (number + 1) % config.decoder_sparse_step)
+        for number in range(config.num_hidden_layers if count else 0)
+    ]
+    return {
+        "num_layers": config.num_hidden_layers,
+        "hidden_size": config.hidden_size,
+        "ffn_hidden_size": config.intermediate_size,
+        "num_attention_heads": config.num_attention_heads,
+        "num_query_groups": config.num_key_value_heads,
+        "kv_channels": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
+        "normalization": "RMSNorm",
+        "layernorm_epsilon": config.rms_norm_eps,
+        "gated_linear_unit": True,
+        "activation_func": torch.nn.functional.silu,
+        "add_bias_linear": False,
+        "add_qkv_bias": config.model_type == "qwen2",
+        "qk_layernorm": config.model_type.startswith("qwen3"),
+        "num_moe_experts": count,
+        "moe_router_topk": chosen,
+        "moe_layer_freq": routed or 1,
+        "moe_ffn_hidden_size": count and config.moe_intermediate_size,
+        "moe_router_pre_softmax": bool(count) and not config.norm_topk_prob,
+        "moe_router_dtype": "fp32",
+        "moe_router_load_balancing_type": "none",
+        "moe_token_dispatcher_type": "alltoall",  # the one that lets ranks have passes of different lengths
+        "variable_seq_lengths": True,
+        "calculate_per_token_loss": True,  # so gradients are added up, and not averaged
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "bf16": dtype == torch.bfloat16,
+        "params_dtype": dtype,
+        "pipeline_dtype": dtype,
+    }
+
+
+_BUFFERS = {
+    "use_distributed_optimizer": True,
+    "grad_reduce_in_fp32": True,
+    "megatron_fsdp_main_grads_dtype": torch.float32,
+    "check_for_nan_in_grad": False,  # such an update is skipped, where Megatron would stop
+}
+
+
+def _of_adam(adam: Adam, dtype: torch.dtype) -> dict[str, Any]:
+    return {
+        "lr": 0.0,
+        "weight_decay": adam.weight_decay,
+        "adam_beta1": adam.betas[0],
+        "adam_beta2": adam.betas[1],
+        "clip_grad": adam.max_grad_norm or 0.0,
+        "use_distributed_optimizer": True,
+        "bf16": dtype == torch.bfloat16,
+        "params_dtype": dtype,
+    }

@@ -1,0 +1,128 @@
+"""Chooses how a model is run, by comparing each way with transformers' own forward pass."""
+
+import logging
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torch import Tensor
+
+from strop.episodes.image_files import as_url
+from strop.episodes.images import without_patches
+from strop.errors import InputError, shorten
+from strop.models import experts, rope
+from strop.models.attention.blocks import Blocks
+from strop.models.attention.layout import Branch, States
+from strop.models.fast_paths.cpu_kernels import HEAD_SIZE_STEP
+
+if TYPE_CHECKING:
+    from strop.models.model import Model
+
+log = logging.getLogger(__name__)
+
+_KINDS = {"full_attention", "sliding_attention", "linear_attention"}
+
+
+@torch.no_grad()
+def choose_path(model: "Model") -> None:
+    name = model.network.config.model_type
+    ids = np.random.default_rng(0).integers(model.vocabulary, size=12).tolist()
+    fork = ids[:4] + ids[8:]
+    try:
+        stock = model.network(model.tensor(fork)[None], use_cache=False).logits[0, 4:]
+    except (TypeError, ValueError, AttributeError, IndexError, RuntimeError) as error:
+        raise InputError(f"model: this {name} model does not run as a causal language model: {error}") from None
+    tree = [Branch(np.arange(8), 8, ids), Branch(np.r_[0:4, 8:12], 4, fork)]
+    model.use_tree(True)
+    if problem := _tree_problem(model, ids, tree, stock):
+        model.use_tree(False)
+        if model.vision:
+            raise InputError(f"model: strop does not support this {name} model: over a token tree, {problem}.")
+        if flat_problem := _difference(model, stock, lambda: model.hidden(ids, model.layout(tree))[8:]):
+            raise InputError(f"model: strop does not support this {name} model. Even as it stands, {flat_problem}.")
+        model.keeps_states = not _difference(model, stock, lambda: _sampled(model, fork))
+        log.warning("This %s model takes the slow, exact path, and shares no tokens: %s.", name, problem)
+    if model.vision and model.vision.processor.is_there:
+        _check_images(model)
+    if experts.shape_of(model.network.config) and model.settings.router_replay and not model.experts:
+        log.warning("The routers of this %s model cannot be replayed, so they choose anew in training.", name)
+
+
+def _check_images(model: "Model") -> None:
+    assert model.vision
+    pixels = np.random.default_rng(0).integers(256, size=(32, 160, 3), dtype=np.uint8)  # thin, so it has few tiles
+    processor, url = model.vision.processor, as_url(PIL.Image.fromarray(pixels))
+    ids = [1, *processor.ids(url), 1, 2, 3]
+    plain = model.tensor(without_patches(ids)[0])[None]
+    inputs: dict[str, Any] = {name: each.to(model.device) for name, each in processor.pixels(url).items()}
+    if "image_grid_thw" in inputs:
+        inputs["mm_token_type_ids"] = (plain == processor.token).int()
+    model.use_tree(False)
+    stock = model.network(plain, use_cache=False, **inputs).logits[0, -3:]
+    model.use_tree(True)
+    layout = model.layout([Branch(np.arange(len(ids)), len(ids), ids)])
+    if problem := _difference(model, stock, lambda: model.hidden(ids, layout)[-3:]):
+        raise InputError(f"model: strop does not support this {model.network.config.model_type} model: {problem}.")
+
+
+def _tree_problem(model: "Model", ids: list[int], tree: list[Branch], stock: Tensor) -> str | None:
+    """It also notes what the model's layers ask for."""
+    config, probe = model.network.config.get_text_config(), model.layout(tree)
+    assert isinstance(probe, Blocks)
+    shape = experts.shape_of(config)
+    routing = shape and experts.Routing(shape)
+    if problem := _difference(model, stock, lambda: model.hidden(ids, probe, routing=routing)[8:]):
+        return problem
+    # These lie further away than the probe sees.
+    kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"]) - {"full_attention", "linear_attention"}
+    is_local = getattr(config, "sliding_window", None) and kinds and getattr(config, "use_sliding_window", True)
+    if (is_local and probe.windows == {None}) or kinds - _KINDS or getattr(config, "index_topk", None):
+        return "only its own attention knows which tokens it sees"
+    if len(probe.layers) + len(model.recurrent) < model.layers:
+        return "some of its layers mix tokens otherwise than by attention"
+    if problem := _difference(model, stock, lambda: _sampled(model, tree[1].ids)):
+        return problem
+    routed = {number for number, layer in enumerate(model.decoder_layers) if experts.is_routed(layer)}
+    if (
+        model.settings.router_replay
+        and experts.can_replay(config)
+        and routing
+        and routed
+        and routed == routing.chosen.keys()
+    ):
+        model.experts = shape
+    model.windows = probe.windows
+    is_plain = probe.is_plain and not model.recurrent
+    model.fits_cpu_attention = is_plain and not any(size % HEAD_SIZE_STEP for size in probe.head_sizes)
+    model.fits_kernels = is_plain and not (model.vision or rope.depends_on_length(config))
+    return None
+
+
+def _sampled(model: "Model", ids: Sequence[int]) -> Tensor:
+    """The states from the fifth token on, as the sampler gets them: in passes that go on from a cache."""
+    cache: dict[int, list[Tensor]] = {}
+    states: States = {}
+
+    def store(layer: int, keys: Tensor, values: Tensor) -> Any:
+        before = cache.get(layer, [keys[:0], values[:0]])
+        cache[layer] = [torch.cat(pair) for pair in zip(before, (keys, values), strict=True)]
+        return cache[layer]
+
+    passes = [(0, 4), (4, 5), (5, 7), (7, 8)]
+    layouts = [model.layout([Branch(np.arange(end), end - start, ids)], store, states) for start, end in passes]
+    return torch.cat([model.hidden(ids[slice(*own)], each) for own, each in zip(passes, layouts, strict=True)])[4:]
+
+
+def _difference(model: "Model", stock: Tensor, hidden: Any) -> str | None:
+    try:
+        ours = model.logits(hidden())
+    except (InputError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # an architecture that we have never seen can fail in any way
+        return f"it fails with {type(error).__name__}: {shorten(str(error), 120)}"
+    difference = float((ours.float() - stock.float()).norm() / stock.float().norm())
+    if difference < (1e-3 if model.network.dtype == torch.float32 else 0.2):
+        return None
+    return f"its logits differ from transformers' by {difference:.1%}"

@@ -1,0 +1,1 @@
+"""What a run tells its user: metrics, health warnings, the terminal display and experiment trackers."""

@@ -1,0 +1,148 @@
+"""Our connection to Ray, which it starts if the recipe names no cluster, and the placing of workers on it."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import socket
+import sys
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from strop.config.cluster import ClusterSettings, Role
+from strop.errors import InputError, Outage, RunError, shorten
+from strop.runtime.cluster.worker import RayWorker, Worker
+from strop.workers.tasks import together
+
+log = logging.getLogger(__name__)
+
+_LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo"}
+"""Without its cluster mode, Ray listens on loopback only."""
+_CONNECT_S = 10
+_WATCH_EVERY_S = 5.0
+_AT_ONCE = 1_000_000
+
+
+class Connection:
+    def __init__(self, settings: ClusterSettings, device: str) -> None:
+        self._settings, self._device = settings, device
+        self._is_ours = False
+
+    def open(self, counts: Mapping[Role, int]) -> None:
+        """`counts` are the workers that a run needs to start. It fails at once where waiting could not help."""
+        settings = self._settings
+        if not ray.is_initialized():
+            self._connect(sum(counts.values()) * settings.cpus_per_worker + settings.samplers)
+        total = ray.cluster_resources()
+        self.device = self._device if self._device != "auto" else "cuda" if total.get("GPU") else "cpu"
+        needed = Counter[str]()
+        for role, count in counts.items():
+            needed.update({name: count * amount for name, amount in self.needs(role).items()})
+        if short := [
+            f"{n:g} {name}, and it has {total.get(name, 0):g}" for name, n in needed.items() if n > total.get(name, 0)
+        ]:
+            if not settings.address:
+                raise InputError(f"cluster: the run needs more than this machine has: {'; '.join(short)}.")
+            log.warning(
+                "The run needs more than the cluster has: %s. It waits for `cluster.timeout_s`.", "; ".join(short)
+            )
+
+    def _connect(self, cpus: int) -> None:
+        address, options = self._settings.address, dict[str, Any](logging_level=logging.ERROR)
+        if not address:
+            for name, value in _LOCAL.items():
+                os.environ.setdefault(name, value)
+            # Few cores are shared, so that a laptop can try what a cluster will run.
+            options |= {
+                "num_cpus": max(cpus, os.cpu_count() or 1),
+                "include_dashboard": False,
+                "_node_ip_address": "127.0.0.1",
+            }
+        try:
+            if address and address != "auto":  # Ray itself would try for minutes
+                host, _, port = address.rpartition(":")
+                socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()
+            ray.init(address or "local", **options)
+        except (OSError, ValueError) as error:
+            raise RunError(
+                f"cluster: there is no Ray at {address or 'this machine'}: {shorten(str(error), 400)}"
+            ) from None
+        self._is_ours = True
+
+    def close(self) -> None:
+        if self._is_ours:
+            ray.shutdown()
+
+    def needs(self, role: Role) -> dict[str, float]:
+        settings = self._settings
+        gpus = {"learners": 1, "scorers": 1, "samplers": settings.gpus_per_sampler}.get(role, 0) * (
+            self.device == "cuda"
+        )
+        return {"CPU": settings.cpus_per_worker, **({"GPU": gpus} if gpus else {}), **settings.resources.get(role, {})}
+
+
+class Placer:
+    """One start's workers. They end with it."""
+
+    def __init__(self, connection: Connection, scratch: Path, environment: dict[str, str], timeout_s: float) -> None:
+        self._connection, self._timeout_s = connection, timeout_s
+        self._home = scratch, os.getcwd(), list(sys.path), environment
+        self._stack, self._numbers = contextlib.ExitStack(), Counter[str]()
+        self._watched: set[RayWorker] = set()
+
+    def close(self) -> None:
+        self._stack.close()
+
+    async def watch(self) -> None:
+        """A process that is frozen neither answers nor dies. Checking it kills it, and then its loss is dealt with."""
+
+        async def check(worker: RayWorker) -> None:
+            try:
+                await worker.check()
+            except Outage:
+                self._watched.discard(worker)
+
+        while True:
+            await asyncio.sleep(_WATCH_EVERY_S)
+            await together(map(check, list(self._watched)))
+
+    async def place(self, role: Role | None, waits: bool = False, **options: Any) -> RayWorker:
+        """Without a role, a worker takes no resources. One that `waits` for them does so without a limit."""
+        needs = self._connection.needs(role) if role else {}
+        wanted, name = dict(needs), (role or "relays").removesuffix("s")
+        options |= {"num_cpus": needs.pop("CPU", 0), "num_gpus": needs.pop("GPU", 0), "resources": needs}
+        actor: Any = ray.remote(Worker).options(max_concurrency=_AT_ONCE, **options).remote()
+        handle = RayWorker(f"{name} {self._numbers[name]}", actor)
+        self._numbers[name] += 1
+        self._stack.callback(handle.kill)
+        try:
+            async with asyncio.timeout(None if waits else self._timeout_s):
+                if problem := await handle.result(actor.settle.remote(*self._home)):
+                    raise InputError(f"cluster: {problem}. `output` must be on a file system that all machines share.")
+        except BaseException as error:
+            handle.kill()
+            if isinstance(error, TimeoutError):
+                raise self._shortage(handle.name, wanted) from None
+            raise
+        self._watched.add(handle)
+        return handle
+
+    async def place_together(self, role: Role, count: int) -> Sequence[RayWorker]:
+        """All or none, on as few machines as can be, and in the order of their machines."""
+        group = placement_group([needs := self._connection.needs(role)] * count, "PACK")
+        self._stack.callback(remove_placement_group, group)
+        if not await asyncio.to_thread(group.wait, self._timeout_s):
+            raise self._shortage(f"each of {count} {role}", needs)
+        nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
+        places = [PlacementGroupSchedulingStrategy(group, index) for index in sorted(nodes, key=nodes.get)]
+        return await asyncio.gather(*(self.place(role, scheduling_strategy=each) for each in places))
+
+    def _shortage(self, who: str, needs: Mapping[str, float]) -> RunError:
+        free = {name: amount for name, amount in ray.available_resources().items() if name in needs}
+        return RunError(f"cluster: {who} needs {dict(needs)}, and after {self._timeout_s:g} s, only {free} is free.")

@@ -1,0 +1,103 @@
+"""The one kind of Ray actor: a process that runs the functions that it is sent. And the driver's handle on it."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import os
+import socket
+import sys
+from collections.abc import Callable, Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import ray
+
+from strop.errors import InputError, Outage, RunError
+from strop.models.hardware import THREAD_NAME
+
+T = TypeVar("T")
+
+_MAX_SILENCE_S = 120.0
+
+
+@functools.cache
+def worker_thread() -> ThreadPoolExecutor:
+    """Return the thread that does all of this worker's synchronous work, in the order in which it came."""
+    return ThreadPoolExecutor(1, THREAD_NAME)
+
+
+@dataclass(frozen=True)
+class _Raised:
+    """A failure that strop explains in words. It travels as a result, so that Ray does not wrap it."""
+
+    error: Exception
+
+
+class Worker:
+    """The actor. What it holds is created through `Remote`, so it has no role of its own."""
+
+    async def settle(self, scratch: Path, folder: str, imports: list[str], environment: dict[str, str]) -> str | None:
+        """Take on the driver's working folder, import path and secrets. Return what is wrong with this machine."""
+        os.environ |= environment
+        sys.path += [path for path in imports if path not in sys.path]
+        with contextlib.suppress(OSError):
+            os.chdir(folder)
+        return None if scratch.is_dir() else f"{socket.gethostname()} does not see {scratch.parent}"
+
+    async def run(self, function: Callable[[], Any]) -> Any:
+        try:
+            if inspect.iscoroutinefunction(function):
+                return await function()
+            return await asyncio.get_running_loop().run_in_executor(worker_thread(), function)
+        except (InputError, RunError, Outage, OSError) as error:
+            return _Raised(error)
+
+    async def run_for_pair(self, function: Callable[[], Any]) -> tuple[Any, Any]:
+        result = await self.run(function)
+        return (result, None) if isinstance(result, _Raised) else result
+
+    async def ping(self) -> None:
+        pass
+
+
+@dataclass(frozen=True, eq=False)
+class RayWorker:
+    """A `WorkerProcess` that is a Ray actor."""
+
+    name: str
+    """Such as "learner 0", for messages."""
+    actor: Any
+
+    async def run(self, function: Callable[..., Any]) -> Any:
+        return await self.result(self.actor.run.remote(function))
+
+    async def run_and_store(self, function: Callable[[], Coroutine[Any, Any, tuple[T, Any]]]) -> tuple[T, Any]:
+        """Run a function that returns a pair. The second value stays in the object store, and we get its reference."""
+        first, second = self.actor.run_for_pair.options(num_returns=2).remote(function)
+        return await self.result(first), second
+
+    async def check(self) -> None:
+        try:
+            await asyncio.wait_for(self.result(self.actor.ping.remote()), _MAX_SILENCE_S)
+        except TimeoutError:
+            self.kill()  # which ends every call that waits for it
+            raise Outage(f"{self.name} has been silent for {_MAX_SILENCE_S:g} s") from None
+
+    def kill(self) -> None:
+        ray.kill(self.actor)
+
+    async def result(self, reference: Any) -> Any:
+        """Return the result of a call to the actor, or raise its error. The actor's death is an Outage."""
+        try:
+            result = await reference
+        except ray.exceptions.RayTaskError:  # a bug, with its traceback
+            raise
+        except ray.exceptions.RayError as error:
+            cause = "its machine is low on memory" if "low on memory" in str(error) else type(error).__name__
+            raise Outage(f"{self.name} has died ({cause})") from None
+        if isinstance(result, _Raised):
+            raise result.error
+        return result

@@ -1,0 +1,69 @@
+"""The vLLM and SGLang servers that a Plan calls for: the policy's, and those of `scorers`."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from strop.config.plan import Plan
+from strop.errors import InputError
+from strop.models import experts
+from strop.models.loading import files
+from strop.runtime.launcher import Launcher
+from strop.sampling.pool.pool import ReplicaSet
+from strop.sampling.pool.replica import Replica
+from strop.sampling.servers.connect import ServerSpec, urls_of
+from strop.sampling.servers.server import Served
+from strop.weight_sync.interface import WeightTransport
+
+
+def policy_servers(plan: Plan, launcher: Launcher, transport: WeightTransport[Any]) -> ReplicaSet:
+    """Return the servers that sample: those at the recipe's URLs, or else new ones."""
+    settings, lora, cluster = plan.recipe.sampler, plan.model.lora, plan.recipe.cluster
+    if lora and files.base_of(plan.model.path):
+        raise InputError("sampler: a server cannot put LoRA on another adapter. Merge that one with `strop export`.")
+    served = replace(
+        _served(plan, launcher, plan.model.path), lora_rank=lora.rank if lora else None, route_shape=_route_shape(plan)
+    )
+
+    def describe(shares_gpu: bool, url: str | None = None) -> ServerSpec:
+        if shares_gpu:
+            sized = replace(served, memory_share=launcher.memory.server_share)
+        else:
+            sized = replace(served, gpus=cluster.gpus_per_sampler if cluster else 1)
+        # With LoRA, only the adapter is synced.
+        path = plan.model.path if lora else str(transport.start_folder or plan.model.path)
+        return ServerSpec(settings, sized, path, url, shares_gpu)
+
+    async def connect(url: str) -> Replica:
+        return await launcher.running_server(describe(False, url))
+
+    if not settings.is_running:
+        return launcher.new_servers(describe)
+    if not urls_of(settings):
+        raise InputError(f"sampler.urls_file: {settings.urls_file} names no server")
+    return ReplicaSet(lambda: {url: partial(connect, url) for url in urls_of(settings)})
+
+
+def scorer_servers(plan: Plan, launcher: Launcher, path: str) -> ReplicaSet | None:
+    """Return the running servers that have this teacher or reference, if the recipe names any."""
+    settings = plan.scorer_of(path)
+    if not settings:
+        return None
+    served = replace(_served(plan, launcher, path), is_frozen=True)
+    return ReplicaSet(
+        lambda: {url: ServerSpec(settings, served, path, url).start for url in urls_of(settings)}, has_own_devices=True
+    )
+
+
+def _served(plan: Plan, launcher: Launcher, path: str) -> Served:
+    dtype = str(launcher.memory.dtype).removeprefix("torch.")
+    head_rows = files.load_config(path).get_text_config().vocab_size
+    return Served(path, dtype, plan.rules.max_context_tokens, plan.prompts.codec.vocabulary, head_rows)
+
+
+def _route_shape(plan: Plan) -> tuple[int, int] | None:
+    """Return the layers and the experts per token, if the run replays a mixture of experts' routing."""
+    shape = experts.shape_of(plan.model_config)
+    if not (shape and plan.model.router_replay and experts.can_replay(plan.model_config)):
+        return None
+    return plan.model_config.get_text_config().num_hidden_layers, shape[1]

@@ -1,0 +1,145 @@
+"""Decoding on a GPU, in bursts of steps that the host only has to start.
+
+A step is a CUDA graph that feeds its own tokens back in. While the GPU works through a burst, the host handles the
+tokens of the steps that are done. The graphs read the weights in place, so they outlive every update.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from strop.models.attention.layout import Indices
+from strop.models.attention.paged import FEW_SPLITS, PLAN_ROWS, Paged, make_plan, max_group, splits_for
+from strop.models.experts import Routing
+from strop.models.memory.budget import MAX_DECODE_ROWS, SAMPLING_HEAD_ROWS
+from strop.models.model import Model
+from strop.sampling.embedded.token_sampling import RowParams, any_truncates, choose
+from strop.sampling.sampler import SamplingParams
+
+_PADDING = SamplingParams(1)
+
+
+def bucket(rows: int) -> int:
+    """Batches are padded to few sizes, since each has a graph."""
+    return max(4, 1 << (rows - 1).bit_length()) if rows <= 64 else -(-rows // 64) * 64
+
+
+class Step(NamedTuple):
+    """What one decode step gave each sequence."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    experts: np.ndarray | None
+    """Those of the token that it read."""
+
+
+class _Shape(NamedTuple):
+    """What a graph is fixed to."""
+
+    rows: int
+    splits: int
+    truncates: bool
+
+
+class _Buffers:
+    """The inputs and outputs of one graph."""
+
+    def __init__(self, rows: int, model: Model) -> None:
+        device = model.device
+        self.integers = torch.zeros(PLAN_ROWS + 1, rows, dtype=torch.int64, device=device)
+        self.plan, self.ids = self.integers[:PLAN_ROWS], self.integers[-1]
+        self.plan[2] = 1  # until it is filled, each row is padding, in a group of its own
+        self.params = RowParams.of([_PADDING] * rows, device)
+        # For each row: its token, that token's log-probability, and any experts. All are exact in fp32.
+        self.results = torch.zeros(rows, 2 + model.layers * (model.experts or (0, 0))[1], device=device)
+
+
+class Decoder:
+    """Decodes with the paged kernel. Without CUDA graphs, it launches each step from Python."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self.paths = model, model.fast.on
+        self._addresses = torch.zeros(model.layers, 4, dtype=torch.int64, device=model.device)  # 4: rows stay aligned
+        self._graphs: dict[_Shape, tuple[_Buffers, Callable[[], Any]]] = {}
+        self._pool: Any = None
+        self._stream: Any = None
+
+    def burst(
+        self,
+        cache: Sequence[tuple[Tensor, Tensor]],
+        paths: Sequence[Indices],
+        ids: Sequence[int],
+        params: Sequence[SamplingParams],
+        spare: Indices,
+    ) -> Iterator[Step]:
+        """Goes on from each path's next id, a step for each column of `spare` slots."""
+        (rows, steps), key_heads = spare.shape, cache[0][0].shape[1]
+        shape = _Shape(bucket(rows), splits_for(paths, key_heads), any_truncates(params))
+        buffers, replay = self._graph(shape)
+        heads = self._model.network.config.get_text_config().num_attention_heads
+        slots, plan = make_plan(paths, spare, max_group(heads, key_heads))
+        table = self._model.tensor(slots)
+        self._addresses.copy_(
+            torch.tensor([[keys.data_ptr(), values.data_ptr(), table.data_ptr(), 0] for keys, values in cache])
+        )
+        integers = np.zeros(buffers.integers.shape, dtype=np.int64)
+        integers[2] = 1
+        integers[:, :rows] = np.vstack([plan, ids])
+        buffers.integers.copy_(torch.from_numpy(integers))
+        for buffer, values in zip(buffers.params, RowParams.of(params, torch.device("cpu")), strict=True):
+            buffer[:rows] = values
+        results = torch.empty(steps, *buffers.results.shape, pin_memory=table.is_cuda)
+        waits = []
+        for result in results:
+            replay()
+            result.copy_(buffers.results, non_blocking=True)
+            waits.append(_mark(table.device))
+        for result, wait in zip(results[:, :rows].numpy(), waits, strict=True):
+            wait()
+            experts = result[:, 2:].reshape(rows, self._model.layers, -1).astype(int) if self._model.experts else None
+            yield Step(result[:, 0].astype(int).tolist(), result[:, 1].tolist(), experts)
+
+    def _graph(self, shape: _Shape) -> tuple[_Buffers, Callable[[], Any]]:
+        if shape not in self._graphs:
+            is_recorded, largest = "cuda_graphs" in self.paths, _Shape(MAX_DECODE_ROWS, FEW_SPLITS, shape.truncates)
+            if is_recorded and shape != largest:  # later graphs fit into its blocks of the pool, and add none
+                self._graph(largest)
+            buffers = _Buffers(shape.rows, self._model)
+            step = partial(self._step, buffers, shape)
+            self._graphs[shape] = buffers, self._record(step) if is_recorded else step
+        return self._graphs[shape]
+
+    def _step(self, buffers: _Buffers, shape: _Shape) -> None:
+        model, lengths = self._model, buffers.plan[0]
+        routing = model.experts and Routing(model.experts)
+        hidden = model.hidden(buffers.ids, Paged(buffers.plan, self._addresses, shape.splits), routing=routing)
+        for start in range(0, shape.rows, SAMPLING_HEAD_ROWS):
+            rows = slice(start, start + SAMPLING_HEAD_ROWS)
+            params = RowParams(*(each[rows] for each in buffers.params))
+            tokens, logprobs = choose(model, model.logits(hidden[rows]), params, lengths[rows], shape.truncates)
+            buffers.ids[rows], buffers.results[rows, 0], buffers.results[rows, 1] = tokens, tokens, logprobs
+        if routing:
+            buffers.results[:, 2:] = routing.choices(model.layers).flatten(1)
+        lengths += lengths > 0
+
+    def _record(self, step: Callable[[], None]) -> Callable[[], Any]:
+        # Graphs share a pool's memory only if they also share a stream.
+        self._pool, self._stream = self._pool or torch.cuda.graph_pool_handle(), self._stream or torch.cuda.Stream()
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            for _ in range(2):  # compiling and tuning cannot happen inside a recording
+                step()
+            graph = torch.cuda.CUDAGraph()
+            # Inside the stream's context, which then restores the default stream after a recording that fails.
+            with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+                step()
+        return graph.replay
+
+
+def _mark(device: torch.device) -> Callable[[], Any]:
+    """A function that waits until the device has done all that it was given so far."""
+    return torch.cuda.current_stream().record_event().synchronize if device.type == "cuda" else bool

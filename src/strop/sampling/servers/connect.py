@@ -1,0 +1,65 @@
+"""The servers that a recipe names: starting or joining them."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import pydantic
+
+from strop.errors import InputError
+from strop.models.loading.files import fingerprint
+from strop.sampling.sampler import SamplerSettings
+from strop.sampling.servers.server import Served, Server
+from strop.sampling.servers.sglang import Sglang
+from strop.sampling.servers.vllm import Vllm
+from strop.services.http import Url
+
+_SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
+
+
+@dataclass(frozen=True)
+class ServerSpec:
+    """All that it takes to start one server, or to connect to the one at `url`. It can be sent to a worker."""
+
+    settings: SamplerSettings
+    served: Served
+    path: str
+    """The model that a new server loads."""
+    url: str | None = None
+    shares_device: bool = False
+
+    @property
+    def sleeps(self) -> bool:
+        """Whether it gives up its memory while the learner trains."""
+        return self.shares_device if self.settings.sleeps is None else self.settings.sleeps
+
+    async def start(self) -> Server:
+        """Return the server, once it is up and has shown that it is fit for the job."""
+        served = self.served
+        server = await _SERVERS[self.settings.use](self.settings, served, self.url, self.sleeps).start(self.path)
+        # No weights are sent to a frozen model's server, and there are none here to compare with.
+        if served.is_frozen and not any(_is_same(name, served.path) for name in server.model_names):
+            await server.aclose()
+            names = " or ".join(sorted(server.model_names))
+            raise InputError(f"scorers: {server.url} serves {names}, not {served.path}.")
+        return server
+
+
+def _is_same(name: str, path: str) -> bool:
+    if Path(name).is_dir() and Path(path).is_dir():
+        return fingerprint(name) == fingerprint(path)
+    return name == path or f"models--{path.replace('/', '--')}/" in name  # the hub's cache
+
+
+def urls_of(settings: SamplerSettings) -> list[str]:
+    """The file is read each time, so that editing it adds and removes servers."""
+    if not (file := settings.urls_file):
+        return settings.urls
+    try:
+        lines = Path(file).read_text(encoding="utf-8-sig").splitlines()
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"sampler.urls_file: cannot read {file}: {error}") from None
+    try:
+        urls = [url for line in lines if (url := line.partition("#")[0].strip())]
+        return list(dict.fromkeys([*settings.urls, *pydantic.TypeAdapter(list[Url]).validate_python(urls)]))
+    except pydantic.ValidationError as error:
+        raise InputError(f"sampler.urls_file: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None

@@ -1,0 +1,19 @@
+"""The callbacks of every run. To add one, subclass `strop.training.run.Callback` in a new file, and list it here."""
+
+from strop.training.callbacks.checkpoints import SaveCheckpoints
+from strop.training.callbacks.evaluation import Evaluate
+from strop.training.callbacks.records import RecordMetrics, StoreEpisodes
+from strop.training.callbacks.reports import SendToTrackers, ShowProgress, WatchHealth
+from strop.training.run import Callback
+
+CALLBACKS: list[type[Callback]] = [
+    StoreEpisodes,
+    # A callback that adds metrics to a step goes here, before they are recorded.
+    RecordMetrics,
+    ShowProgress,
+    SendToTrackers,
+    WatchHealth,
+    SaveCheckpoints,  # after the records, so that a checkpoint never stands for a step that has none
+    Evaluate,
+]
+"""Each hook is called on them in this order."""

@@ -1,0 +1,38 @@
+"""The callbacks that write a step's episodes and metrics to the run folder."""
+
+import asyncio
+import time
+
+from strop.reporting.metrics import flat, summarize_costs, summarize_memory, summarize_step
+from strop.runs import episodes
+from strop.training.run import Callback, StepResult
+
+
+class StoreEpisodes(Callback):
+    """Writes every episode of a step, the dropped ones too, to a Parquet file."""
+
+    async def on_step(self, result: StepResult) -> None:
+        for episode in flat(result.dropped):
+            episode.notes["dropped"] = "its group was tied"
+        played = flat([*result.groups, *result.dropped])
+        await asyncio.to_thread(episodes.store, self.run.folder, "train", self.run.step, played)
+
+
+class RecordMetrics(Callback):
+    """Completes a step's metrics with those of its episodes, its time and its memory, and appends them to the file."""
+
+    async def on_step(self, result: StepResult) -> None:
+        run = self.run
+        is_graded = bool(run.plan.recipe.reward) and run.plan.algorithm.needs.sampling
+        line = {"step": run.step} | summarize_step(result.groups, result.dropped, is_graded) | result.metrics
+        line |= summarize_costs(
+            rollout_s=result.sampled - result.started,
+            train_s=result.trained - result.sampled,
+            step_s=time.perf_counter() - result.started,
+            sampler=result.sampler_usage,
+            train_flops=result.metrics["flops/train"],
+            peak=run.peak_flops,
+        )
+        line |= summarize_memory(result.rollout_memory, await run.updater.peak_memory())
+        run.folder.append_metrics(line)
+        result.metrics = line

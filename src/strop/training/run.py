@@ -1,0 +1,104 @@
+"""What the loop and its callbacks share: the run, the result of a step, and the `Callback` base class."""
+
+import math
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from strop.config.plan import Plan
+from strop.reporting.metrics import Groups
+from strop.reporting.terminal import Display
+from strop.runs.checkpoints import Progress
+from strop.runs.folder import Metrics, RunFolder
+from strop.sampling.sampler import Sampler, Usage
+from strop.training.rollout import Rollout
+from strop.training.update import Updater
+
+
+@dataclass
+class Run:
+    """A training run that is under way. Only `progress` changes, and only the loop changes it."""
+
+    plan: Plan
+    folder: RunFolder
+    display: Display
+    sampler: Sampler
+    rollout: Rollout
+    updater: Updater
+    peak_flops: float
+    """The most operations a second of all its devices, against which utilization is measured."""
+    progress: Progress
+    """The steps that are done and the tasks that they used. A checkpoint stores it."""
+    callbacks: list["Callback"] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        """How many steps are done. It is also the version of the learner's weights."""
+        return self.progress.step
+
+    @property
+    def last_step(self) -> int:
+        """In a run of so many epochs, it comes sooner with every task that dynamic sampling drops."""
+        return self.step + math.ceil(self.tasks_left() / self.plan.recipe.train.tasks_per_step)
+
+    def tasks_left(self, dropped: int = 0) -> int:
+        """Return how many more tasks the run trains on, if the present step drops so many."""
+        rows = len(self.plan.train_tasks.all)
+        return self.plan.recipe.train.tasks_left(rows, self.step, self.progress.position + dropped)
+
+
+@dataclass
+class StepResult:
+    """One finished training step."""
+
+    groups: Groups
+    """The episodes that it trained on, in a group for each task."""
+    dropped: Groups
+    """The zero-variance groups that dynamic sampling left out."""
+    metrics: Metrics
+    """At first the update's own. The callback `RecordMetrics` makes them the step's whole line of metrics.jsonl, so
+    what a callback before it adds is stored and tracked."""
+    sampler_usage: Usage
+    rollout_memory: dict[str, int]
+    """The peaks while it sampled, in bytes."""
+    started: float
+    sampled: float
+    trained: float
+    """`time.perf_counter()` at its start, once its groups were there, and after its update."""
+
+
+class Callback:
+    """Something that happens beside training. Override any of the hooks, and list the class in `callbacks/__init__.py`.
+
+    Hooks run in the event loop, in which episodes may be playing, so slow work belongs in `asyncio.to_thread`. An
+    exception in a hook stops the run.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self.run = run
+
+    async def on_start(self) -> None:
+        """The parts are running, and any checkpoint is loaded."""
+
+    async def on_weight_sync(self) -> None:
+        """The sampler has the weights of `run.step`. This comes before the first step and after every step."""
+
+    async def on_rollout_begin(self, tasks: int) -> None:
+        """The loop begins to wait for the groups of so many tasks."""
+
+    async def on_update_begin(self) -> None:
+        """A step's groups are there, and the learner is about to train on them."""
+
+    async def on_step(self, result: StepResult) -> None:
+        """A step is done, and `run.step` counts it. The sampler is paused until the next weight sync."""
+
+    async def on_eval(self, metrics: Metrics) -> None:
+        """The weights of `run.step` have been evaluated. The metrics' names lack their `eval/`."""
+
+    async def on_checkpoint(self, path: Path) -> None:
+        """The checkpoint of `run.step` is complete, in this folder."""
+
+    async def on_end(self, failure: BaseException | None) -> None:
+        """The loop has ended: at its last step, or with an error or a cancellation."""
+
+    def close(self) -> None:
+        """Free what the constructor took. It is called last, outside the event loop, however the run has ended."""

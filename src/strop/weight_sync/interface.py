@@ -1,0 +1,134 @@
+"""The weight sync interface: what a learner offers, what a replica accepts, and the transport between the two."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Generic, Literal, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from strop.weight_sync.buckets import Bucket, Manifest
+
+T = TypeVar("T")
+
+Parameters = dict[str, Tensor]
+"""A model's parameters, under transformers' names."""
+
+
+class WeightStream(Protocol):
+    """The policy's trained weights as one of the learner's processes sees them, in the dtype that sampling uses.
+
+    With LoRA these are the adapter's weights only. On a sharded learner the methods are collectives: every rank must
+    make the same calls, and must read an iterator to its end even if it has no use for the values.
+    """
+
+    @property
+    def device(self) -> torch.device:
+        """Where the buckets are."""
+        ...
+
+    @property
+    def rank(self) -> int:
+        """This process's number among the learner's."""
+        ...
+
+    def manifest(self) -> Manifest:
+        """Return the tensors' names and sizes, from which a receiver can work out the layout of every bucket."""
+        ...
+
+    def buckets(self, on_every_rank: bool = False) -> Iterator[Bucket]:
+        """Yield the weights, flattened and cut into buckets. They are whole on rank 0, or else on every rank."""
+        ...
+
+    def write_folder(self, folder: Path, untie_head: bool = False) -> None:
+        """Have rank 0 write a Hugging Face model or adapter folder. `untie_head` writes a tied head as a copy."""
+        ...
+
+
+class WeightSource(Protocol):
+    """The learner's end of weight sync. Every `Learner` is one."""
+
+    async def with_weights(self, send: Callable[[WeightStream], T]) -> list[T]:
+        """Call `send` in each of the learner's processes, and return the results by rank. It must be picklable."""
+        ...
+
+
+class EmbeddedReceiver(Protocol):
+    """The end of an embedded sampler in another process. Its methods raise an Outage once it is lost."""
+
+    name: str
+    colocated_rank: int | None
+    """The rank of the learner whose process it shares, if it has none of its own."""
+
+    @property
+    def local_parameters(self) -> Callable[[], Parameters]:
+        """A picklable function that returns its parameters in its own process, where a colocated rank can call it."""
+        ...
+
+    async def pause(self) -> None:
+        """Stop sampling after the current pass. Running requests wait, and keep the tokens that they have."""
+        ...
+
+    async def with_parameters(self, receive: Callable[[Parameters], T]) -> T:
+        """Call `receive` in the replica's process, to overwrite its parameters in place. It must be picklable."""
+        ...
+
+    async def sync_weights(self, version: int) -> None:
+        """Drop the KV cache and go on sampling. New tokens are marked with this weight version."""
+        ...
+
+
+class ServerReceiver(Protocol):
+    """The end of a vLLM or SGLang server. Its methods raise an Outage once it is lost."""
+
+    name: str
+
+    async def load_weights(self, folder: Path, version: int) -> None:
+        """Abort the running requests, load the folder, and go on sampling with this weight version."""
+        ...
+
+
+Receiver = TypeVar("Receiver", EmbeddedReceiver, ServerReceiver)
+
+
+@dataclass(frozen=True)
+class TransportContext:
+    """What a transport knows of its run."""
+
+    scratch: Path
+    """A folder that every process sees. It is removed when the run ends."""
+    tokenizer: Any
+    untie_head: bool = False
+    """Whether the receivers need a tied output head as a tensor of its own."""
+    release_communicators: bool = False
+    """Whether to free a communicator's memory after each version."""
+
+
+class WeightTransport(ABC, Generic[Receiver]):
+    """Carries weights from a learner to replicas. A new one is a subclass, listed in `transports/__init__.py`.
+
+    It runs in the driver, which holds no weights: it hands functions to both ends, and they move the tensors.
+    """
+
+    receivers: ClassVar[Literal["embedded", "server"]]
+    """The kind of replica that it can reach."""
+
+    start_folder: Path | None = None
+    """The model folder on which new servers start, if it must be another than the recipe's."""
+
+    def __init__(self, source: WeightSource, context: TransportContext) -> None:
+        self.source = source
+        self.context = context
+
+    @abstractmethod
+    async def prepare(self, version: int) -> None:
+        """Do what is needed once for each version, before any replica is started or updated."""
+
+    @abstractmethod
+    async def deliver(self, replicas: Sequence[Receiver], version: int) -> dict[str, str]:
+        """Bring the replicas to the prepared version, and return those that were lost on the way, with the cause.
+
+        It is called again for the same version when a replica joins late. One replica's failure must not raise.
+        """

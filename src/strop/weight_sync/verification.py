@@ -1,0 +1,51 @@
+"""Checks a weight sync by its effect. A server may say that it has new weights, and have only some of them."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from statistics import fmean
+
+ScoreTokens = Callable[[Sequence[int]], Awaitable[list[float]]]
+"""From token ids to a model's raw log-probability of each but the first."""
+
+_CLEAR_FACTOR = 4.0
+_LEAST_ROUNDING = 1e-5
+_REMEMBERED_VERSIONS = 16
+
+
+class Verifier:
+    """Compares a replica's log-probabilities of a fixed probe text with the learner's."""
+
+    def __init__(self, probe_ids: Sequence[int], score_on_learner: ScoreTokens, max_mismatch: float) -> None:
+        self._probe_ids = probe_ids
+        self._score_on_learner = score_on_learner
+        self._max_mismatch = max_mismatch
+        self._expected: list[float] = []
+        self._earlier: list[list[float]] = []
+        self._rounding = _LEAST_ROUNDING
+        """The mismatch at the start, when no replica can be behind."""
+
+    async def expect(self) -> None:
+        """Note what the learner's present weights make of the probe."""
+        if self._expected:  # the first version stays, since a new replica starts from those weights
+            self._earlier = [*self._earlier[:1], *self._earlier[1:][-_REMEMBERED_VERSIONS:], self._expected]
+        self._expected = await self._score_on_learner(self._probe_ids)
+
+    async def problem(self, score_on_replica: ScoreTokens) -> str | None:
+        """Return what is wrong with a replica's weights, as the end of a sentence about it, or None."""
+        logprobs = await score_on_replica(self._probe_ids)
+        mismatch = _distance(logprobs, self._expected)
+        if not mismatch <= self._max_mismatch:
+            return (
+                f"does not have the learner's weights: their log-probabilities differ by {mismatch:.2g} on average, "
+                f"and `train.max_logprob_gap` allows {self._max_mismatch:g}. Is it serving this model, in this dtype?"
+            )
+        if not self._earlier:
+            self._rounding = max(self._rounding, mismatch)
+        # A small step stays within that limit, but shows all the same if it is larger than rounding.
+        is_nearer_to_old = any(_CLEAR_FACTOR * _distance(logprobs, old) < mismatch for old in self._earlier)
+        if mismatch > _CLEAR_FACTOR * self._rounding and is_nearer_to_old:
+            return "still has the weights of an earlier step."
+        return None
+
+
+def _distance(first: Sequence[float], second: Sequence[float]) -> float:
+    return fmean(abs(one - other) for one, other in zip(first, second, strict=True))

@@ -1,0 +1,151 @@
+"""The experts that the sampler chose are those that are trained."""
+
+import asyncio
+import base64
+import io
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import families
+from support.families import TEMPERATURE, play
+from support.runs import metrics
+from support.servers import simulated
+
+import strop
+from strop.episodes import routes
+from strop.episodes.episode import Episode, Segment
+from strop.errors import RunError
+from strop.learning.learner import Batch, LearnerSettings
+from strop.learning.optimizer import Adam
+from strop.learning.packing import pack_cheaply
+from strop.learning.single_device import SingleDeviceLearner
+from strop.sampling.sampler import SamplerSettings, SamplingParams
+from strop.sampling.servers.server import Served
+from strop.sampling.servers.sglang import Sglang
+from strop.sampling.servers.vllm import Vllm
+
+MIXTURES = ["Qwen3-MoE", "gpt-oss", "DeepSeek-V3"]
+
+
+def routers(model):
+    named = model.network.named_parameters()
+    return [each for name, each in named if name.endswith((".mlp.gate.weight", ".router.weight"))]
+
+
+def shake(model):
+    for weight in routers(model):
+        weight.data.normal_(std=0.3)
+    model.forget_copies()
+
+
+def experts_at_work(model):
+    """What each layer's experts are handed from now on, which is after the router and all that we do to it."""
+    seen = {}
+    model.fast.proven |= {"sampling", "training"}  # their passes would be seen too
+    for number, layer in enumerate(model.decoder_layers):
+        if hasattr(layer.mlp, "experts"):
+            hook = lambda _, given, number=number: seen.setdefault(number, []).append(given[1].sort().values)  # noqa: E731
+            layer.mlp.experts.register_forward_pre_hook(hook)
+    return seen
+
+
+def learner_of(model, **settings):
+    return SingleDeviceLearner(model, LearnerSettings(**settings), Adam(), TEMPERATURE)
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("name", MIXTURES)
+def test_the_choices_match_exactly_after_the_routers_have_changed(name, recompute, family_folder):
+    model = families.load(family_folder(name))
+    seen = experts_at_work(model)
+    sampler = families.EmbeddedSampler(model, str, SamplerSettings())
+    turn = asyncio.run(sampler.generate(prompt := tuple(range(3, 40)), SamplingParams(20)))
+    of_sampler = {layer: torch.cat(each) for layer, each in seen.items()}
+    sampled = Segment(0, "policy", turn.ids, "", turn.logprobs, ((0, 20),), routes=routes.stored(turn.routes, []))
+    shake(model)
+
+    def trained_with(segment):
+        seen.clear()
+        batch = Batch([Episode({}, segments=[Segment(None, "prompt", prompt), segment])], {"weight": torch.ones(20)})
+        asyncio.run(learner_of(model, activation_checkpointing=recompute).forward_backward(batch, families.weighted))
+        return [torch.equal(own, of_sampler[layer]) for layer, each in seen.items() for own in each]
+
+    assert all(matches := trained_with(sampled)) and len(matches) >= 2
+    assert all(weight.grad.abs().sum() > 0 for weight in routers(model))
+    assert not any(trained_with(replace(sampled, routes=())))
+
+
+@pytest.mark.parametrize("name", MIXTURES)
+def test_a_turn_that_spans_an_update_keeps_the_route_of_each_version(name, family_folder):
+    model, old = (families.load(family_folder(name)) for _ in range(2))
+
+    async def update_in_a_turn(sampler):
+        while not any(4 <= len(each.job.logprobs) < 8 for each in sampler._running):
+            await asyncio.sleep(0)
+        await sampler.release(until_update=True)
+        shake(model)
+        await sampler.sync_weights(1)
+
+    episodes = play(model, family_folder(name), update_in_a_turn)
+    turns = [turn for episode in episodes for turn in episode.turns]
+    assert any(len(turn.routes) == len(turn.versions) == 2 for turn in turns)
+    assert all(episode.turns[-1].routes[0].start > 20 for episode in episodes), "only what is new is stored"
+    versions = torch.tensor([version for turn in turns for version, count in turn.versions for _ in range(count)])
+    sampled = torch.tensor([value for turn in turns for value in turn.logprobs])
+    for version, weights in enumerate([old, model]):
+        given = asyncio.run(learner_of(weights).forward(Batch(episodes))).values["logprob"]
+        torch.testing.assert_close(given[versions == version], sampled[versions == version], atol=1e-4, rtol=0)
+
+
+def test_tokens_merge_only_while_their_experts_match():
+    def episode(choices):
+        turn = Segment(0, "policy", (7,), "", (0.0,), ((0, 1),), routes=routes.stored([np.uint8(choices)[:, None]], []))
+        return Episode({}, segments=[Segment(None, "prompt", (3, 4, 5)), turn])
+
+    same, other = [[0, 1], [0, 1], [0, 1]], [[0, 1], [0, 2], [0, 1]]
+    [micro] = pack_cheaply([episode(same), episode(other), episode(same)], [99])
+    assert micro.ids.tolist() == [3, 4, 5, 4, 5]
+    assert len(pack_cheaply([episode(same), episode(other)], [99], replays=False)[0].ids) == 3
+
+
+def test_a_run_with_lag_stores_its_routes_and_resumes(recipe, family_folder):
+    recipe |= {"model": family_folder("Qwen3-MoE"), "rollout": recipe["rollout"] | {"max_lag": 2}}
+    strop.train(recipe)
+    run = strop.train(recipe | {"train": recipe["train"] | {"steps": 5}})
+    assert max(line.get("lag/max", 0) for line in metrics(run)) > 0
+    for episode in strop.load_episodes(run):
+        *_, whole = routes.along(episode.segments)
+        assert whole.shape == (episode.flat_tokens - 1, 2, 2)
+
+
+@pytest.mark.parametrize("kind", [Vllm, Sglang])
+def test_a_servers_routed_experts_are_read_and_their_absence_is_noticed(kind):
+    """The servers are simulated, with the replies that their sources give."""
+    choices = np.arange(4 * 3 * 2, dtype=np.int32).reshape(4, 3, 2)
+    np.save(file := io.BytesIO(), choices[..., ::-1])
+    texts = [base64.b64encode(file.getvalue() if kind is Vllm else choices[..., ::-1].tobytes()).decode(), None]
+
+    def answer(request):
+        own = {"routed_experts": texts.pop(0), "output_token_logprobs": [[-1.0, 5], [-1.0, 6]]}
+        return {
+            "meta_info": own,
+            "choices": [own | {"token_ids": [5, 6], "logprobs": {"content": [{"logprob": -1}] * 2}}],
+        }
+
+    async def main(url):
+        server = kind(
+            SamplerSettings(use="vllm", urls=url), Served("", "float32", 99, 9, 9, route_shape=(3, 2)), url, False
+        )
+        server._open.set()
+        server._is_inspected = True
+        try:
+            assert np.array_equal((await server.generate([1, 2, 3], SamplingParams(2))).routes, [choices])
+            with pytest.raises(RunError, match="did not give the experts"):
+                await server.generate([1, 2, 3], SamplingParams(2))
+        finally:
+            await server._http.aclose()
+
+    with simulated(answer) as server:
+        asyncio.run(main(server.url))

@@ -1,0 +1,34 @@
+import pytest
+
+from strop import Recipe
+from strop.reporting.health import Health
+
+HEALTHY = {"groups": 4, "groups/tied": 3, "reward/mean": 0.5, "reward/std": 0.5, "entropy": 1.0}
+HEALTHY |= {"tools/use_rate": 0.5, "tools/calls": 20, "tools/malformed": 2}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "change", "warning"),
+    [
+        ("grpo", {"entropy": 0.2, "tools/malformed": 4}, None),
+        ("grpo", {"tools/use_rate": 0}, "has stopped using its tools"),
+        ("grpo", {"groups/tied": 4}, "nothing is being learnt"),
+        ("ppo", {"groups/tied": 4}, None),
+        ("ppo", {"reward/std": 0}, "nothing is being learnt"),
+        ("grpo", {"entropy": 0.05}, "Entropy has fallen from 1 to 0.05"),
+        ("grpo", {"tools/malformed": 6}, "risen from 10% to 30%"),
+    ],
+)
+def test_a_sign_that_lasts_gets_one_warning(caplog, algorithm, change, warning):
+    recipe = Recipe(model="a/b", data={"train": "x.jsonl"}, reward="math", tools="calculator", algorithm=algorithm)
+    health = Health(recipe.algorithm, True, [{"step": 0}, *[HEALTHY] * 3])
+    for count in range(1, 7):
+        health.watch(HEALTHY | change, 100)
+        assert [warning in each for each in caplog.messages] == [True] * (bool(warning) and count >= 3)
+
+
+def test_falling_entropy_is_no_warning_while_the_reward_rises(caplog):
+    health = Health(Recipe(model="a/b", data={"train": "x.jsonl"}, reward="math").algorithm, False, [HEALTHY] * 3)
+    for step in range(6):
+        health.watch(HEALTHY | {"entropy": 0.01, "reward/mean": 1 + step}, 100)
+    assert not caplog.messages

@@ -1,4 +1,8 @@
-"""strop trains language models to use tools, by reinforcement learning."""
+"""strop trains language models to use tools, by reinforcement learning.
+
+The names in `__all__` are its Python API. Every module below this one is private, except for the functions in
+`strop.recipes` that recipes name.
+"""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -11,10 +15,12 @@ if TYPE_CHECKING:
     from strop.runs.episodes import load_episodes
     from strop.tools.result import ToolResult
 
+    __version__: str
+
 __all__ = ["Episode", "Outage", "Recipe", "ToolResult", "evaluate", "load_episodes", "train"]
 
 # Names load on first use, so that workers and `strop --help` never wait for torch.
-_HOMES = {
+_MODULES = {
     "Episode": "episodes.episode",
     "Outage": "errors",
     "Recipe": "config.recipe",
@@ -26,6 +32,14 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name == "__version__":
+        from importlib.metadata import version
+
+        return version("strop")
+    if name not in _MODULES:
         raise AttributeError(f"module 'strop' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"strop.{_HOMES[name]}"), name)
+    return getattr(importlib.import_module(f"strop.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

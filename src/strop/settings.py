@@ -11,6 +11,8 @@ from strop.errors import InputError, did_you_mean
 
 
 class Settings(pydantic.BaseModel):
+    """A section of a recipe. It refuses unknown keys, and its fields' docstrings are the reference for users."""
+
     model_config = pydantic.ConfigDict(
         extra="forbid", allow_inf_nan=False, validate_assignment=True, use_attribute_docstrings=True
     )
@@ -31,7 +33,7 @@ class Settings(pydantic.BaseModel):
         return value
 
     def changed(self) -> set[str]:
-        """The keys that do not have their defaults."""
+        """Return the keys that do not have their defaults."""
         fields = type(self).model_fields
         return {key for key, value in self if value != fields[key].get_default(call_default_factory=True)}
 
@@ -55,15 +57,14 @@ class ByUse:
     """Each one's settings, and what is made from them."""
 
     def section(self, value: Any) -> type[Settings]:
+        """Return the class of settings for an entry, as the recipe wrote it."""
         use = value.get("use") if isinstance(value, dict) else value
         return self.built_in[use][0] if isinstance(use, str) and use in self.built_in else self.default
 
     def __call__(self, value: Any, folder: Path | None = None) -> Any:
-        return (
-            value
-            if value is None or isinstance(value, Settings)
-            else self.section(value).model_validate(value, context=folder)
-        )
+        if value is None or isinstance(value, Settings):
+            return value
+        return self.section(value).model_validate(value, context=folder)
 
     def __get_pydantic_core_schema__(self, source: Any, handler: pydantic.GetCoreSchemaHandler) -> Any:
         validator = pydantic.BeforeValidator(lambda value, info: self(value, info.context))
@@ -105,7 +106,10 @@ def _is_data(text: str, path: Path) -> bool:
 
 
 def listed(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [] if value is None else [value]
+    """Return a value that may be written as one entry or as several, as a list."""
+    if isinstance(value, list | tuple):
+        return value
+    return [] if value is None else [value]
 
 
 LocalPath = Annotated[str, _path_if(lambda text, path: True)]
@@ -114,3 +118,4 @@ Code = Annotated[str | Callable[..., Any], _path_if(_names_a_file)]
 """A built-in name, `file.py:name`, `package.module:name`, or in Python the object itself."""
 DataOrCode = Annotated[str | Callable[..., Any], _path_if(_is_data)]
 OneOrMany = pydantic.BeforeValidator(listed)
+"""Annotates a list for which a single entry may stand."""

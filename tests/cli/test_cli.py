@@ -3,12 +3,16 @@ import json
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
+import jsonschema
 import yaml
 from rich.console import Console
 from support import trees
 
+import strop as package
+from strop.config.recipe_files import built_in_recipes, read
 from strop.reporting.metrics import summarize
 from strop.reporting.terminal import Display
 
@@ -89,3 +93,35 @@ def test_the_live_view_shows_progress_and_prints_a_models_text_harmlessly():
         display.episode("Before", episode)
     for text in ("step 1/4", "0:03:00 left", "1/8 episodes", "tool use", "finished 1", "[bold]\\x1b]0;title\\x07"):
         assert text in screen.getvalue()
+
+
+def test_the_version_and_the_api_can_be_found(strop):
+    declared = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]["version"]
+    assert strop("--version")[:2] == (0, f"strop {declared}\n") and package.__version__ == declared
+    assert set(dir(package)) == {*package.__all__, "__version__"}
+
+
+def test_an_editor_finds_the_schema_and_it_accepts_recipes_as_they_are_written(strop):
+    assert strop("init", "project")[0] == 0
+    first_line = Path("project/recipe.yaml").read_text().splitlines()[0]
+    text = Path("project", first_line.removeprefix("# yaml-language-server: $schema=")).read_text()
+    assert strop("schema")[:2] == (0, text)
+    jsonschema.Draft202012Validator.check_schema(schema := json.loads(text))
+    validator = jsonschema.Draft202012Validator(schema)
+    root = Path(__file__).parents[2]
+    files = [
+        *built_in_recipes().values(),
+        *root.glob("examples/*/*.yaml"),
+        *root.glob("tests/release/*/files/*/recipe.yaml"),
+    ]
+    for file in ["project/recipe.yaml", *files]:
+        validator.validate(read(file)[1])
+    starter = read("project/recipe.yaml")[1]
+    for mistake in (
+        {"trian": {}},
+        {"train": {"steps": 0}},
+        {"tool_format": "hermez"},
+        {"tools": [{"use": "calculator", "corpus": "a.jsonl"}]},
+        {"model": {"lora": 8}},
+    ):
+        assert not validator.is_valid(starter | mistake), mistake

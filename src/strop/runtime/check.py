@@ -1,4 +1,4 @@
-"""`strop check`: tries all that a recipe names, with a scripted reply in place of the model."""
+"""`strop check`: resolves a recipe and tries all that it names, with a scripted reply in place of the model."""
 
 import contextlib
 import logging
@@ -11,21 +11,24 @@ from strop.config.recipe import Recipe
 from strop.config.resolve import resolve
 from strop.config.splits import fair_sample
 from strop.data.conversations import Conversation
-from strop.data.tasks import Tasks
+from strop.data.tasks import Task, Tasks
 from strop.episodes.episode import Episode
 from strop.errors import InputError, Outage, RunError
 from strop.models.memory.cards import Card
 from strop.reporting.terminal import Display
 from strop.reporting.trackers import check_installed
-from strop.runtime import reward_check, stopping
+from strop.runtime import stopping
+from strop.runtime.reward_check import check_reward
 from strop.sampling.sampler import Generate, Generation, SamplingParams
 
 log = logging.getLogger(__name__)
 
+_REWARD_TRIAL_ROWS = 20
+
 
 @dataclass(frozen=True)
-class _Scripted:
-    """A sampler that always gives the same reply."""
+class _ScriptedSampler:
+    """A stand-in for the model that always gives the same reply."""
 
     reply: tuple[int, ...]
 
@@ -37,15 +40,18 @@ class _Scripted:
 
 
 def check(recipe: Recipe, gpu: str | None = None) -> None:
+    """Print the recipe's plan and its first row, or raise an InputError. `gpu` names a card to plan memory for."""
     with Display().open():
         plan = resolve(recipe, gpu=Card.named(gpu) if gpu is not None else None)
-        train, held_out = plan.train_tasks, plan.held_out
         show_plan(plan)
         for tracker in recipe.trackers:
             check_installed(tracker)
-        if isinstance(task := train.all[0], Conversation):
-            _show_conversation(plan.prompts.demonstrate(task))
-        if played := [tasks for tasks in (train, held_out) if tasks.all and not isinstance(tasks.all[0], Conversation)]:
+        first = plan.train_tasks.all[0]
+        if isinstance(first, Conversation):
+            _show_conversation(plan.prompts.demonstrate(first))
+        splits = (plan.train_tasks, plan.held_out)
+        played = [tasks for tasks in splits if tasks.all and not isinstance(tasks.all[0], Conversation)]
+        if played:
             try:
                 stopping.run(_try_out(plan, played))
             except RunError as error:
@@ -55,23 +61,30 @@ def check(recipe: Recipe, gpu: str | None = None) -> None:
 
 def _show_conversation(episode: Episode) -> None:
     for leaf in episode.leaves:
-        text = "".join(f"⟦{each.text}⟧" if each.is_turn else each.text for each in episode.path(leaf))
+        text = "".join(f"⟦{segment.text}⟧" if segment.is_turn else segment.text for segment in episode.path(leaf))
         log.info("\n%s, as the model sees it. It is trained on what is in ⟦ ⟧:\n%s\n", episode.origin, text)
 
 
 async def _try_out(plan: Plan, splits: Sequence[Tasks]) -> None:
-    task, codec, runner = splits[0].all[0], plan.prompts.chat.codec, plan.runner
+    """Show the first prompt, play one group, and try each reward on some rows of each split."""
+    task, codec, runner = splits[0].all[0], plan.prompts.codec, plan.runner
     ids = plan.prompts.prompt_ids(task)
     log.info("\n%s, as the model sees it (%d tokens):\n%s\n", task.origin, len(ids), codec.decode(ids))
-    sampler = _Scripted(tuple(codec.encode("I do not know." + plan.prompts.chat.template.end_of_turn)))
     is_outside = plan.recipe.agent.use == "outside"
     async with runner.grader.running() if is_outside else runner.workers():
         if is_outside:
             log.info("The agent is outside, so no episode is tried.")
         else:
-            episode, *_ = await runner.group(sampler, task, plan.recipe.rollout.samples_per_task, plan.rules)
-            if episode.reward is None:
-                raise Outage(f"A trial episode ended in an outage: {episode.notes['outage']}")
-        tasks = [each for split in splits for each in fair_sample(split, reward_check.ROWS // len(splits))]
-        for reward in (each for each in runner.grader.rewards if each.judges_answers):
-            await reward_check.probe(reward, tasks, codec, plan.recipe.eval.pass_reward)
+            await _play_one_group(plan, task)
+        tasks = [task for split in splits for task in fair_sample(split, _REWARD_TRIAL_ROWS // len(splits))]
+        for reward in runner.grader.rewards:
+            if reward.judges_answers:
+                await check_reward(reward, tasks, codec, plan.recipe.eval.pass_reward)
+
+
+async def _play_one_group(plan: Plan, task: Task) -> None:
+    reply = plan.prompts.codec.encode("I do not know." + plan.prompts.chat.template.end_of_turn)
+    samples = plan.recipe.rollout.samples_per_task
+    episode, *_ = await plan.runner.group(_ScriptedSampler(tuple(reply)), task, samples, plan.rules)
+    if episode.reward is None:
+        raise Outage(f"A trial episode ended in an outage: {episode.notes['outage']}")

@@ -1,8 +1,9 @@
-"""Tries each reward on answers whose worth is known: the gold one, none at all, and the prompt said back."""
+"""Tries a reward on answers whose worth is known: the gold one, an empty one, and the prompt said back."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from strop.chat.codec import Codec
 from strop.data.tasks import Task
@@ -14,50 +15,72 @@ from strop.workers.tasks import together
 
 log = logging.getLogger(__name__)
 
-ROWS = 20
+_BUILT_IN_PASS = 0.5
 
 
-async def probe(reward: Reward, tasks: Sequence[Task], codec: Codec, pass_reward: float) -> None:
-    """It is an error if most rows go wrong, and a warning if some do: a question may happen to end in its answer."""
+@dataclass(frozen=True)
+class _Scores:
+    """What a reward gives the trial answers of one row."""
+
+    gold: float | None
+    """None if the row has no gold answer."""
+    empty: float
+    repeated: float
+    """The best that repeating the prompt, or one of its examples, gets."""
+
+
+async def check_reward(reward: Reward, tasks: Sequence[Task], codec: Codec, pass_reward: float) -> None:
+    """Raise an InputError if most rows go wrong, and warn if some do: a question may happen to end in its answer."""
     scores = await together(_scores(reward, task, codec) for task in tasks)
-    faults: dict[str, list[str]] = {}
-    for task, (gold, *wrong) in zip(tasks, scores, strict=True):
-        # A reward of one's own may have any scale, so there a gold answer has only to beat an empty one.
-        if gold is not None and (gold < 0.5 if isinstance(reward, BuiltIn) else gold <= wrong[0]):
-            faults.setdefault("the gold answer fails", []).append(task.origin)
-        passing = 0.5 if isinstance(reward, BuiltIn) else max(pass_reward, gold or 0)
-        for name, score in zip(("an empty reply passes", "repeating the prompt passes"), wrong, strict=True):
-            if score >= passing:
-                faults.setdefault(name, []).append(task.origin)
-    golds = sum(gold is not None for gold, *_ in scores)
-    for fault, rows in faults.items():
+    rows_by_fault = defaultdict(list)
+    for task, row_scores in zip(tasks, scores, strict=True):
+        for fault in _faults(reward, row_scores, pass_reward):
+            rows_by_fault[fault].append(task.origin)
+    has_gold = any(row_scores.gold is not None for row_scores in scores)
+    for fault, rows in rows_by_fault.items():
         text = f"With the reward {reward.name}, {fault} on {len(rows)} of {len(tasks)} rows, such as {rows[0]}."
-        # One's own may rightly want more than an answer, such as a tool's use, or judge something else altogether.
-        is_certain = isinstance(reward, BuiltIn) or (golds and "passes" in fault)
+        # A user's reward may rightly want more than an answer, such as a tool's use, or judge something else.
+        is_certain = isinstance(reward, BuiltIn) or (has_gold and "passes" in fault)
         if is_certain and 2 * len(rows) > len(tasks):
             raise InputError(text)
         log.warning("%s", text)
-    if not faults:
-        tried = "gold answers pass, and " if golds else "there are no gold answers to try; "
+    if not rows_by_fault:
+        tried = "gold answers pass, and " if has_gold else "there are no gold answers to try; "
         log.info("The reward %s, on %d rows: %sempty and repeated prompts fail.", reward.name, len(tasks), tried)
 
 
-async def _scores(reward: Reward, task: Task, codec: Codec) -> tuple[float | None, float, float]:
-    examples = [text_of(each) for each in task.prompt[:-1] if each["role"] != "user" and text_of(each)]
-    whole = "\n\n".join(map(text_of, task.prompt))
-    rights = reward.right_answers(task.row)
-    tried = [*rights, *(Episode(task.row, reply=text) for text in dict.fromkeys(["", whole, *examples]))]
-    episodes = [_as_played(each, task, codec) for each in tried]
-    batches = [episodes] if reward.settings.per == "group" else [[each] for each in episodes]
+def _faults(reward: Reward, scores: _Scores, pass_reward: float) -> Iterator[str]:
+    if isinstance(reward, BuiltIn):
+        gold_fails = scores.gold is not None and scores.gold < _BUILT_IN_PASS
+        passing = _BUILT_IN_PASS
+    else:  # a user's reward may have any scale, so a gold answer has only to beat an empty one
+        gold_fails = scores.gold is not None and scores.gold <= scores.empty
+        passing = max(pass_reward, scores.gold or 0)
+    if gold_fails:
+        yield "the gold answer fails"
+    if scores.empty >= passing:
+        yield "an empty reply passes"
+    if scores.repeated >= passing:
+        yield "repeating the prompt passes"
+
+
+async def _scores(reward: Reward, task: Task, codec: Codec) -> _Scores:
+    examples = [text_of(message) for message in task.prompt[:-1] if message["role"] != "user" and text_of(message)]
+    whole_prompt = "\n\n".join(map(text_of, task.prompt))
+    right = reward.right_answers(task.row)
+    wrong = [Episode(task.row, reply=text) for text in dict.fromkeys(["", whole_prompt, *examples])]
+    episodes = [_as_played(episode, task, codec) for episode in (*right, *wrong)]
+    batches = [episodes] if reward.settings.per == "group" else [[episode] for episode in episodes]
     scores = [verdict.score for verdicts in await together(map(reward.judge, batches)) for verdict in verdicts]
-    if down := [each.notes["outage"] for each in episodes if each.stop_reason == "outage"]:
-        raise Outage(f"A trial of a reward ended in an outage: {down[0]}")
-    empty, *repeats = scores[len(rights) :]
-    return max(scores[: len(rights)], default=None), empty, max(repeats, default=empty)
+    for episode in episodes:
+        if episode.stop_reason == "outage":
+            raise Outage(f"A trial of a reward ended in an outage: {episode.notes['outage']}")
+    empty, *repeated = scores[len(right) :]
+    return _Scores(max(scores[: len(right)], default=None), empty, max(repeated, default=empty))
 
 
 def _as_played(episode: Episode, task: Task, codec: Codec) -> Episode:
-    """A reward of one's own may read any part of an episode."""
+    """Give the episode messages and tokens, since a user's reward may read any part of one."""
     ids = tuple(codec.encode(episode.reply or " "))
     turn = Segment(0, "policy", ids, episode.reply, (0.0,) * len(ids), ((0, len(ids)),))
     messages = [*task.prompt, {"role": "assistant", "content": episode.reply}]

@@ -16,21 +16,25 @@ T = TypeVar("T")
 
 
 class Stopped(KeyboardInterrupt):
+    """A signal has cancelled the work, which has finished tidying up."""
+
     def __init__(self, signal_number: int) -> None:
         self.signal_number = signal_number
 
 
 def run(work: Coroutine[Any, Any, T]) -> T:
+    """Run the work in a new event loop. The first signal cancels it and raises `Stopped`; the third kills at once."""
     received: list[int] = []
     tasks: list[asyncio.Task[Any] | None] = []
 
     def stop(number: int, frame: object) -> None:
         if received:  # the third ends the process at once
-            for each in (signal.SIGINT, signal.SIGTERM):
-                signal.signal(each, signal.SIG_DFL)
+            for handled in (signal.SIGINT, signal.SIGTERM):
+                signal.signal(handled, signal.SIG_DFL)
         received.append(number)
         # Launchers such as `timeout` send a signal twice, which must not cut the tidying up short.
-        if len(received) == 1 and tasks and (task := tasks[0]) and not task.done():
+        task = tasks[0] if tasks else None
+        if len(received) == 1 and task and not task.done():
             task.get_loop().call_soon_threadsafe(log.info, "Stopping, once what has begun is safe.")
             task.get_loop().call_soon_threadsafe(task.cancel)
 

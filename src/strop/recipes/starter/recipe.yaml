@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # Check it with `strop check recipe.yaml`, then run `strop train recipe.yaml`.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

@@ -26,27 +26,34 @@ _LOCAL = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "
 """Without its cluster mode, Ray listens on loopback only."""
 _CONNECT_S = 10
 _WATCH_EVERY_S = 5.0
-_AT_ONCE = 1_000_000
+_MAX_CONCURRENT_CALLS = 1_000_000
 
 
 class Connection:
+    """The driver's connection to Ray. It outlasts a run's restarts, and knows what each role's workers need."""
+
     def __init__(self, settings: ClusterSettings, device: str) -> None:
         self._settings, self._device = settings, device
         self._is_ours = False
 
     def open(self, counts: Mapping[Role, int]) -> None:
-        """`counts` are the workers that a run needs to start. It fails at once where waiting could not help."""
+        """Connect, and check that there is room for so many workers. It fails at once where waiting cannot help."""
         settings = self._settings
         if not ray.is_initialized():
             self._connect(sum(counts.values()) * settings.cpus_per_worker + settings.samplers)
         total = ray.cluster_resources()
-        self.device = self._device if self._device != "auto" else "cuda" if total.get("GPU") else "cpu"
+        self.device = self._device
+        if self.device == "auto":
+            self.device = "cuda" if total.get("GPU") else "cpu"
         needed = Counter[str]()
         for role, count in counts.items():
             needed.update({name: count * amount for name, amount in self.needs(role).items()})
-        if short := [
-            f"{n:g} {name}, and it has {total.get(name, 0):g}" for name, n in needed.items() if n > total.get(name, 0)
-        ]:
+        short = [
+            f"{amount:g} {name}, and it has {total.get(name, 0):g}"
+            for name, amount in needed.items()
+            if amount > total.get(name, 0)
+        ]
+        if short:
             if not settings.address:
                 raise InputError(f"cluster: the run needs more than this machine has: {'; '.join(short)}.")
             log.warning(
@@ -54,7 +61,8 @@ class Connection:
             )
 
     def _connect(self, cpus: int) -> None:
-        address, options = self._settings.address, dict[str, Any](logging_level=logging.ERROR)
+        address = self._settings.address
+        options: dict[str, Any] = {"logging_level": logging.ERROR}
         if not address:
             for name, value in _LOCAL.items():
                 os.environ.setdefault(name, value)
@@ -76,31 +84,35 @@ class Connection:
         self._is_ours = True
 
     def close(self) -> None:
+        """Disconnect, unless the user's own program had connected."""
         if self._is_ours:
             ray.shutdown()
 
     def needs(self, role: Role) -> dict[str, float]:
+        """Return the Ray resources that one worker of this role takes."""
         settings = self._settings
-        gpus = {"learners": 1, "scorers": 1, "samplers": settings.gpus_per_sampler}.get(role, 0) * (
-            self.device == "cuda"
-        )
-        return {"CPU": settings.cpus_per_worker, **({"GPU": gpus} if gpus else {}), **settings.resources.get(role, {})}
+        resources: dict[str, float] = {"CPU": settings.cpus_per_worker}
+        gpus = {"learners": 1, "scorers": 1, "samplers": settings.gpus_per_sampler}
+        if self.device == "cuda" and role in gpus:
+            resources["GPU"] = gpus[role]
+        return resources | settings.resources.get(role, {})
 
 
 class Placer:
-    """One start's workers. They end with it."""
+    """Creates and watches the Ray workers of one start of a run. Closing it kills them."""
 
     def __init__(self, connection: Connection, scratch: Path, environment: dict[str, str], timeout_s: float) -> None:
         self._connection, self._timeout_s = connection, timeout_s
         self._home = scratch, os.getcwd(), list(sys.path), environment
-        self._stack, self._numbers = contextlib.ExitStack(), Counter[str]()
+        self._stack = contextlib.ExitStack()
+        self._numbers = Counter[str]()
         self._watched: set[RayWorker] = set()
 
     def close(self) -> None:
         self._stack.close()
 
     async def watch(self) -> None:
-        """A process that is frozen neither answers nor dies. Checking it kills it, and then its loss is dealt with."""
+        """Check every worker, again and again. That kills a frozen one, whose loss is then dealt with as usual."""
 
         async def check(worker: RayWorker) -> None:
             try:
@@ -113,17 +125,19 @@ class Placer:
             await together(map(check, list(self._watched)))
 
     async def place(self, role: Role | None, waits: bool = False, **options: Any) -> RayWorker:
-        """Without a role, a worker takes no resources. One that `waits` for them does so without a limit."""
+        """Return a new worker. Without a role it takes no resources. One that `waits` for them has no time limit."""
         needs = self._connection.needs(role) if role else {}
-        wanted, name = dict(needs), (role or "relays").removesuffix("s")
+        wanted = dict(needs)
+        name = (role or "relays").removesuffix("s")
         options |= {"num_cpus": needs.pop("CPU", 0), "num_gpus": needs.pop("GPU", 0), "resources": needs}
-        actor: Any = ray.remote(Worker).options(max_concurrency=_AT_ONCE, **options).remote()
+        actor: Any = ray.remote(Worker).options(max_concurrency=_MAX_CONCURRENT_CALLS, **options).remote()
         handle = RayWorker(f"{name} {self._numbers[name]}", actor)
         self._numbers[name] += 1
         self._stack.callback(handle.kill)
         try:
             async with asyncio.timeout(None if waits else self._timeout_s):
-                if problem := await handle.result(actor.settle.remote(*self._home)):
+                problem = await handle.result(actor.settle.remote(*self._home))
+                if problem:
                     raise InputError(f"cluster: {problem}. `output` must be on a file system that all machines share.")
         except BaseException as error:
             handle.kill()
@@ -134,14 +148,15 @@ class Placer:
         return handle
 
     async def place_together(self, role: Role, count: int) -> Sequence[RayWorker]:
-        """All or none, on as few machines as can be, and in the order of their machines."""
-        group = placement_group([needs := self._connection.needs(role)] * count, "PACK")
+        """Return all of the workers or none, on as few machines as can be, and in the order of their machines."""
+        needs = self._connection.needs(role)
+        group = placement_group([needs] * count, "PACK")
         self._stack.callback(remove_placement_group, group)
         if not await asyncio.to_thread(group.wait, self._timeout_s):
             raise self._shortage(f"each of {count} {role}", needs)
         nodes = ray.util.placement_group_table(group)["bundles_to_node_id"]
         places = [PlacementGroupSchedulingStrategy(group, index) for index in sorted(nodes, key=nodes.get)]
-        return await asyncio.gather(*(self.place(role, scheduling_strategy=each) for each in places))
+        return await asyncio.gather(*(self.place(role, scheduling_strategy=place) for place in places))
 
     def _shortage(self, who: str, needs: Mapping[str, float]) -> RunError:
         free = {name: amount for name, amount in ray.available_resources().items() if name in needs}

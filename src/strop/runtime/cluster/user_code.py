@@ -17,15 +17,17 @@ _FROM_THE_HUB = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 
 
 def secrets(recipe: dict[str, Any]) -> dict[str, str]:
+    """Return the environment variables that the recipe's tools, rewards and downloads need in a worker."""
     names = [value for key, value in strings_in(recipe) if key in ("api_key_env", "pass_env")]
     names += [f"{value.upper()}_API_KEY" for key, value in strings_in(recipe) if key == "provider"]
     return {name: os.environ[name] for name in (*names, *_FROM_THE_HUB) if name in os.environ}
 
 
 def _modules_in(folder: Path, named: set[Path]) -> Iterator[tuple[ModuleType, Path]]:
-    """Those that were found through this folder, and not, say, in an environment inside it."""
+    """Yield the loaded modules that were found through this folder, and not, say, in an environment inside it."""
     for name, module in list(sys.modules.items()):
-        top, file = name.partition(".")[0], Path(getattr(module, "__dict__", {}).get("__file__") or "/")
+        top = name.partition(".")[0]
+        file = Path(getattr(module, "__dict__", {}).get("__file__") or "/")
         is_found_here = file.is_relative_to(folder / top) or file == folder / f"{top}.py"
         if (is_found_here and top != "strop") or (file in named and file.parent == folder):
             yield module, file
@@ -33,12 +35,14 @@ def _modules_in(folder: Path, named: set[Path]) -> Iterator[tuple[ModuleType, Pa
 
 @dataclass(frozen=True)
 class Copies:
-    """Of the files that a recipe names, with the modules beside them that they have imported."""
+    """Copies, in the shared scratch folder, of the files that a recipe names and of the modules that they import."""
 
     of: dict[str, str]
+    """The path of each file's copy."""
 
     @classmethod
     def made(cls, recipe: dict[str, Any], scratch: Path) -> "Copies":
+        """In the driver: copy the files."""
         named = files_named(recipe)
         copies = {}
         for number, folder in enumerate({file.parent for file in named if file.is_file()}):
@@ -51,14 +55,16 @@ class Copies:
         return cls(copies)
 
     def applied(self, value: Any) -> Any:
-        """In a worker. A file that is there, and the same, is used where it is, since it may read others beside it."""
+        """In a worker: return a recipe's values, with the copies in place of files that this machine lacks.
+
+        A file that is there, and the same, is used where it is, since it may read others beside it.
+        """
         if isinstance(value, dict):
-            return {key: self.applied(each) for key, each in value.items()}
+            return {key: self.applied(item) for key, item in value.items()}
         if isinstance(value, list):
             return list(map(self.applied, value))
         file, _, name = value.rpartition(":") if isinstance(value, str) else ("", "", "")
-        if not (copy := self.of.get(file)) or (
-            Path(file).is_file() and Path(file).read_bytes() == Path(copy).read_bytes()
-        ):
+        copy = self.of.get(file)
+        if not copy or (Path(file).is_file() and Path(file).read_bytes() == Path(copy).read_bytes()):
             return value
         return f"{copy}:{name}"

@@ -135,7 +135,7 @@ def test_without_tools_the_answer_itself_streams_in_whole_characters_and_apart_f
     chat = chat_for("qwen3", None)
     ids = [id for letter in "<think>a < b</think>\n\nOui, 🦊 ça va" for id in chat.codec.encode(letter)]
 
-    class ToolCallStyle(ScriptedSampler):
+    class FixedTextSampler(ScriptedSampler):
         async def generate(self, context, params):
             piece = tuple(ids[len(context) - 1 :][: params.max_tokens])
             return Generation(piece, (0.0,) * len(piece), (0,) * len(piece), "length")
@@ -144,7 +144,7 @@ def test_without_tools_the_answer_itself_streams_in_whole_characters_and_apart_f
         shown[field].append(text)
 
     shown = {"reasoning_content": [], "content": []}
-    with Live(ToolCallStyle(chat, []), Episode({}), chat, show, is_plain=True).session(99) as generate:
+    with Live(FixedTextSampler(chat, []), Episode({}), chat, show, is_plain=True).session(99) as generate:
         turn = asyncio.run(generate([0], SamplingParams(len(ids), stop_strings=("🦊 ça",))))
     assert ("".join(shown["reasoning_content"]), "".join(shown["content"])) == ("a < b", "Oui, 🦊 ça")
     assert len(shown["content"]) > 1 and (turn.ended_by, list(turn.ids)) == ("stop_string", ids[:-3])

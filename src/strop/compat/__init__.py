@@ -1,1 +1,4 @@
-"""verl's and VerlTool's files, as they are. The core reaches this only through entry points, and never imports it."""
+"""Runs the reward functions, tools and interactions of verl and VerlTool unedited, and imports their launch scripts.
+
+Neither framework need be installed. The core never imports this package: it reaches it through entry points.
+"""

@@ -1,4 +1,7 @@
-"""The tools `verltool`: VerlTool's `BaseTool`s, which are given a whole turn and find their own syntax in it."""
+"""`tools: {use: verltool}`: runs VerlTool's `BaseTool`s.
+
+Such a tool has no schema. It is given the whole text of a turn, the "action", and finds its own syntax in it.
+"""
 
 import asyncio
 import contextlib
@@ -12,10 +15,9 @@ from pydantic import Field
 
 from strop.chat.calls import Parsed, ParsedCall, Schema
 from strop.chat.inline import Inline
-from strop.compat.loading import loading, module_of, source_of
-from strop.compat.rows import extra_info, late_imports
-from strop.episodes.episode import Episode
-from strop.episodes.messages import images_of
+from strop.compat.loading import late_imports_as_outages, load_module, loading, read_source
+from strop.compat.rows import extra_info, image_urls
+from strop.episodes.episode import CallStatus, Episode
 from strop.errors import InputError
 from strop.sandbox.sandbox import Sandbox
 from strop.settings import LocalPath, OneOrMany
@@ -24,18 +26,26 @@ from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation
 from strop.workers.code import SourceFile, UserCode
 
-_IMAGES = "images of the prompt"
+_IMAGES_FIELD = "images of the prompt"
+"""A field that is added to the task, since a stateful tool is constructed with nothing else."""
 
 
-class ActionSettings(ToolSettings):
+class VerlToolActionSettings(ToolSettings):
+    """Tools that were written for VerlTool. Each gets a turn without its reasoning, and finds its own call in it."""
+
     files: Annotated[list[LocalPath], OneOrMany] = Field(min_length=1)
+    """One or more Python files, each with a subclass of VerlTool's `BaseTool`. An action goes to the first tool whose
+    `parse_action` accepts it."""
     stops: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = Field(min_length=1)
+    """One or more strings that end an action, which VerlTool calls `action_stop_tokens`."""
 
     idle_keys: ClassVar[set[str]] = {"name"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WholeTurn(Inline):
+class _WholeTurnFormat(Inline):
+    """A tool format in which a turn, up to its first stop string, is the argument of one call of `act`."""
+
     stops: tuple[str, ...]
 
     def openers(self, tools: Mapping[str, Schema]) -> list[str]:
@@ -49,47 +59,46 @@ class _WholeTurn(Inline):
 
     def parse(self, text: str, tools: Mapping[str, Schema]) -> Parsed:
         ends = [text.index(stop) + len(stop) for stop in self.stops if stop in text]
-        return ("", [ParsedCall(text, "act", {"action": text[: min(ends)]})]) if ends else (text, [])
+        if not ends:
+            return text, []
+        return "", [ParsedCall(text, "act", {"action": text[: min(ends)]})]
 
     def call(self, name: str, arguments: dict[str, Any], tools: Mapping[str, Schema]) -> str:
         return str(arguments.get("action", ""))
 
 
 @functools.cache
-def _tool_in(file: SourceFile) -> Any:
-    """One for each process, as a tool server has."""
-    module = module_of(file.path, file.text, "verl_tool.servers.tools")
-    classes = [each for each in vars(module).values() if isinstance(each, type) and each.__module__ == module.__name__]
-    if not (tools := [each for each in classes if hasattr(each, "tool_type")]):
+def _load_tool(file: SourceFile) -> Any:
+    """Return an instance of the file's last tool class. Each process has one, as VerlTool's server does."""
+    module = load_module(file.path, file.text, "verl_tool.servers.tools")
+    tool_classes = [
+        member
+        for member in vars(module).values()
+        if isinstance(member, type) and member.__module__ == module.__name__ and hasattr(member, "tool_type")
+    ]
+    if not tool_classes:
         raise InputError(f"tools: {file.path} has no subclass of VerlTool's BaseTool")
     with loading(file.path):
-        return tools[-1](num_workers=1)
+        return tool_classes[-1](num_workers=1)
 
 
-def _trajectory(files: Sequence[SourceFile]) -> type:
-    class Trajectory:
+def _trajectory_class(files: Sequence[SourceFile]) -> type:
+    """Return a stateful tool class of strop's kind, whose one method hands an action to the files' tools."""
+
+    class Trajectory:  # it has no docstrings, since they would become part of the tool's schema
         def __init__(self, task: dict[str, Any]) -> None:
-            images = task.get(_IMAGES)
-            self._tools, self._id = list(map(_tool_in, files)), uuid.uuid4().hex
-            self._extra = extra_info(task) | {"is_last_step": False, "finish": False}
-            if images:
-                self._extra["images"] = images
+            self._tools = [_load_tool(file) for file in files]
+            self._id = uuid.uuid4().hex
+            self._extra_field = extra_info(task) | {"is_last_step": False, "finish": False}
+            if images := task.get(_IMAGES_FIELD):
+                self._extra_field["images"] = images
 
         def act(self, action: str) -> Observation:
-            with late_imports():
-                return self._act(action)
-
-        def _act(self, action: str) -> Observation:
-            if not (tool := next((each for each in self._tools if _understands(each, action)), None)):
+            with late_imports_as_outages():
+                for tool in self._tools:
+                    if _can_parse(tool, action):
+                        return _observe(tool, self._id, action, dict(self._extra_field))
                 return Observation(status="malformed")
-            given = [self._id], [action], [dict(self._extra)]
-            is_async = hasattr(tool, "aget_observations")
-            [seen], [done], [valid] = (
-                asyncio.run(tool.aget_observations(*given)) if is_async else tool.get_observations(*given)
-            )
-            seen = seen if isinstance(seen, dict) else {"obs": seen}
-            status: Any = "ok" if valid or done else "malformed"
-            return Observation(seen["obs"], images=seen.get("image") or (), done=done, status=status)
 
         def close(self) -> None:
             for tool in self._tools:
@@ -98,34 +107,51 @@ def _trajectory(files: Sequence[SourceFile]) -> type:
     return Trajectory
 
 
-def _understands(tool: Any, action: str) -> bool:
+def _can_parse(tool: Any, action: str) -> bool:
     try:
         return bool(tool.parse_action(action)[1])
     except Exception:  # as in VerlTool, a parser that fails has not matched
         return False
 
 
-class Actions(Functions):
-    def __init__(self, settings: ActionSettings) -> None:
-        files = [SourceFile(path, source_of(path)) for path in settings.files]
+def _observe(tool: Any, trajectory_id: str, action: str, extra_field: dict[str, Any]) -> Observation:
+    """Run one action through the tool's batch interface."""
+    batch = [trajectory_id], [action], [extra_field]
+    if hasattr(tool, "aget_observations"):
+        results = asyncio.run(tool.aget_observations(*batch))
+    else:
+        results = tool.get_observations(*batch)
+    [observation], [done], [valid] = results
+    if not isinstance(observation, dict):
+        observation = {"obs": observation}
+    status: CallStatus = "ok" if valid or done else "malformed"
+    return Observation(observation["obs"], images=observation.get("image") or (), done=done, status=status)
+
+
+class VerlToolActions(Functions):
+    """Offers the tools of VerlTool files as the single stateful tool `act`, in a tool format of its own."""
+
+    def __init__(self, settings: VerlToolActionSettings) -> None:
+        files = [SourceFile(path, read_source(path)) for path in settings.files]
         for file in files:
-            _tool_in(file)
-        self.own_format = _WholeTurn(("", ""), stops=tuple(settings.stops))
-        super().__init__(settings, UserCode("verltool", _trajectory(files)))
+            _load_tool(file)  # so that a file that does not load is found before any episode
+        self.own_format = _WholeTurnFormat(("", ""), stops=tuple(settings.stops))
+        super().__init__(settings, UserCode("verltool", _trajectory_class(files)))
 
     def check_row(self, row: dict[str, Any]) -> None:
         extra_info(row)
 
     def open(self, episode: Episode, workspace: Sandbox | None) -> contextlib.AbstractAsyncContextManager[Caller]:  # type: ignore[override]
-        images = [url for message in episode.messages for url in images_of(message)]
-        return super().open(replace(episode, task=episode.task | {_IMAGES: images}), workspace)
+        task = episode.task | {_IMAGES_FIELD: image_urls(episode)}
+        return super().open(replace(episode, task=task), workspace)
 
     def offers(self, row: dict[str, Any], name: str) -> bool:
         return bool(row.get("use_tool", True))
 
 
-def providers(settings: ActionSettings, context: Context) -> list[Provider]:
-    return [Actions(settings)]
+def providers(settings: VerlToolActionSettings, context: Context) -> list[Provider]:
+    """Return the one provider of a `verltool` entry in the recipe's `tools`."""
+    return [VerlToolActions(settings)]
 
 
-ENTRY = ActionSettings, providers
+ENTRY = VerlToolActionSettings, providers

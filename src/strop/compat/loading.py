@@ -1,4 +1,7 @@
-"""Loads users' files. While one loads, verl's import names lead to our stand-ins, unless the real package is there."""
+"""Loads Python files that were written for verl or VerlTool.
+
+While such a file loads, and only then, `import verl...` finds strop's stand-ins. An installed verl is never shadowed.
+"""
 
 import contextlib
 import functools
@@ -13,9 +16,10 @@ from typing import Any
 
 from strop.compat import scores, stand_ins
 from strop.compat.configs import read_yaml
-from strop.errors import InputError
+from strop.errors import InputError, Outage
 from strop.workers.code import user_traceback
 
+_PACKAGES = ("verl", "verl_tool")
 _SCHEMAS = [name for name in vars(stand_ins) if name.startswith("OpenAI")] + ["ToolResponse"]
 _MODULES: dict[str, dict[str, Any]] = {
     "verl.tools.schemas": {name: getattr(stand_ins, name) for name in _SCHEMAS},
@@ -29,102 +33,141 @@ _MODULES: dict[str, dict[str, Any]] = {
         ("default_compute_score", "_default_compute_score"), scores.by_data_source
     ),
     "verl.utils.reward_score.gsm8k": {"compute_score": scores.gsm8k, "extract_solution": scores.gsm8k_answer},
-    "verl.utils.reward_score.math_reward": {"compute_score": scores.math_reward, **scores.BOXES},
-    "verl.utils.reward_score.math_dapo": {"compute_score": scores.math_dapo, **scores.BOXES},
+    "verl.utils.reward_score.math_reward": {"compute_score": scores.math_reward, **scores.BOX_HELPERS},
+    "verl.utils.reward_score.math_dapo": {"compute_score": scores.math_dapo, **scores.BOX_HELPERS},
     "verl.utils.reward_score.geo3k": {"compute_score": scores.geo3k},
     "verl.utils.reward_score.search_r1_like_qa_em": {"compute_score": scores.search_r1},
     "verl_tool.servers.tools.base": {"BaseTool": stand_ins.ActionTool, "register_tool": stand_ins.unchanged},
 }
+"""The modules that can be imported without verl, each with its members."""
 
 
 @contextlib.contextmanager
 def loading(what: str) -> Iterator[None]:
-    absent = {top for top in ("verl", "verl_tool") if not _is_there(top)}
-    for name in absent:
-        sys.modules.pop(name, None)
+    """Make the stand-ins importable inside the block, and turn its failure into an InputError that names `what`."""
+    absent = {package for package in _PACKAGES if not _is_available(package)}
+    for package in absent:
+        sys.modules.pop(package, None)
     for name, members in _MODULES.items():
-        if name.partition(".")[0] in absent:
-            vars(_made(name)).update(members)
+        if _top_level(name) in absent:
+            vars(_stand_in_module(name)).update(members)
     try:
         yield
     except InputError:
         raise
     except (Exception, SystemExit) as error:
-        is_theirs = absent and isinstance(error, ImportError) and str(error.name).partition(".")[0] in absent
-        hint = f"\nWithout verl installed, only these are there: {', '.join(_MODULES)}." if is_theirs else ""
-        raise InputError(f"{what} does not load:\n{user_traceback(error)}{hint}") from None
+        message = f"{what} does not load:\n{user_traceback(error)}"
+        if isinstance(error, ImportError) and _top_level(str(error.name)) in absent:
+            message += f"\nWithout verl installed, only these are there: {', '.join(_MODULES)}."
+        raise InputError(message) from None
     finally:
-        for name in [name for name in sys.modules if name.partition(".")[0] in absent]:
-            del sys.modules[name]
+        for name in list(sys.modules):
+            if _top_level(name) in absent:
+                del sys.modules[name]
 
 
-def _is_there(package: str) -> bool:
-    """Installed, or stood in for already. A mere folder of that name, with a user's own tools in it, is neither."""
-    if module := sys.modules.get(package):
-        return not module.__spec__ or bool(module.__spec__.origin)
-    return bool((spec := importlib.util.find_spec(package)) and spec.origin)
+@contextlib.contextmanager
+def late_imports_as_outages() -> Iterator[None]:
+    """Turn a failed import of verl inside a tool's call into an Outage.
 
-
-def _is_a_stand_in(package: str) -> bool:
-    return (top := sys.modules.get(package.partition(".")[0])) is not None and not top.__spec__
-
-
-def _made(name: str) -> types.ModuleType:
-    if name not in sys.modules:
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__path__ = []
-        parent, _, own = name.rpartition(".")
-        if parent:
-            setattr(_made(parent), own, module)
-    return sys.modules[name]
+    The failure is not the policy's, so it must not pass for the tool's answer.
+    """
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if _top_level(str(error.name)) not in _PACKAGES:
+            raise
+        raise Outage(f"{error}. verl's names are there only while a file loads, so import it at the top.") from None
 
 
 @functools.cache
-def module_of(path: str, text: str, package: str = "") -> types.ModuleType:
-    """Once in each process. `package` is where its relative imports start."""
-    name = f"_strop_compat_{abs(hash((path, text)))}"
+def load_module(path: str, source: str, package: str = "") -> types.ModuleType:
+    """Run a file's source as a module, once in each process. Its relative imports start at `package`."""
+    name = f"_strop_compat_{abs(hash((path, source)))}"
     module = sys.modules[name] = types.ModuleType(name)
-    module.__file__, module.__package__ = path, package
-    if (folder := str(Path(path).parent)) not in sys.path and not package:
+    module.__file__ = path
+    module.__package__ = package
+    folder = str(Path(path).parent)
+    if not package and folder not in sys.path:
         sys.path.append(folder)
     with loading(path):
         if package:  # so that it finds the files beside it
-            home = _made(package) if _is_a_stand_in(package) else importlib.import_module(package)
-            home.__path__ = [*home.__path__, folder]
-        exec(compile(text, path, "exec"), vars(module))
+            parent = _stand_in_module(package) if _is_a_stand_in(package) else importlib.import_module(package)
+            parent.__path__ = [*parent.__path__, folder]
+        exec(compile(source, path, "exec"), vars(module))
     return module
 
 
-def source_of(path: str | Path) -> str:
+def read_source(path: str | Path) -> str:
+    """Return a Python file's text, decoded as Python itself would decode it."""
     try:
         return importlib.util.decode_source(Path(path).read_bytes())
     except (OSError, SyntaxError, ValueError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
 
 
-def class_named(dotted: str, config: Path) -> Any:
-    """As verl finds it from its working directory, which here may also be any folder above the YAML file."""
-    module, _, name = dotted.rpartition(".")
-    roots = [Path.cwd(), *config.parents]
-    root = next((each for each in roots if each.joinpath(*module.split(".")).with_suffix(".py").is_file()), None)
-    if root and module.startswith("verl."):  # a file that was put into verl's own tree
-        file = root.joinpath(*module.split(".")).with_suffix(".py")
-        home = module_of(str(file), source_of(file), module.rpartition(".")[0])
+def find_class(class_name: str, config: Path) -> Any:
+    """Import the class that a dotted `class_name` in the YAML file `config` names.
+
+    verl looks for it from the working directory. Here it may also be under any folder above the YAML file.
+    """
+    module_name, _, name = class_name.rpartition(".")
+
+    def file_under(root: Path) -> Path:
+        return root.joinpath(*module_name.split(".")).with_suffix(".py")
+
+    root = next((folder for folder in (Path.cwd(), *config.parents) if file_under(folder).is_file()), None)
+    if root and module_name.startswith("verl."):  # a file that was put into verl's own tree
+        file = file_under(root)
+        module = load_module(str(file), read_source(file), module_name.rpartition(".")[0])
     else:
         if root and str(root) not in sys.path:
             sys.path.append(str(root))
-        with loading(f"{config.name}: {dotted}"):
-            home = importlib.import_module(module)
-    if not isinstance(found := getattr(home, name, None), type):
-        raise InputError(f"{config.name}: {module} has no class {name!r}")
+        with loading(f"{config.name}: {class_name}"):
+            module = importlib.import_module(module_name)
+    found = getattr(module, name, None)
+    if not isinstance(found, type):
+        raise InputError(f"{config.name}: {module_name} has no class {name!r}")
     return found
 
 
-def entries(config: Path, key: str) -> list[dict[str, Any]]:
-    """The list in a YAML file of tools or interactions."""
-    found = read_yaml(config).get(key)
-    if not isinstance(found, list) or not all(isinstance(each, dict) and "class_name" in each for each in found):
+def read_entries(config: Path, key: str) -> list[dict[str, Any]]:
+    """Return the list under `key` in verl's YAML file of tools or interactions."""
+    entries = read_yaml(config).get(key)
+    if not isinstance(entries, list) or not all(isinstance(entry, dict) and "class_name" in entry for entry in entries):
         raise InputError(f"{config} needs a list `{key}`, whose entries each have a `class_name`")
-    if left := re.search(r"\$\{[\w.:]+[,}]", str([each.get("config") for each in found])):
-        raise InputError(f"{config}: of OmegaConf's references only oc.env is understood, and not {left[0]}")
-    return found
+    unresolved = re.search(r"\$\{[\w.:]+[,}]", str([entry.get("config") for entry in entries]))
+    if unresolved:
+        raise InputError(f"{config}: of OmegaConf's references only oc.env is understood, and not {unresolved[0]}")
+    return entries
+
+
+def _top_level(module_name: str) -> str:
+    return module_name.partition(".")[0]
+
+
+def _is_available(package: str) -> bool:
+    """Return whether the package is installed, or has its stand-ins already.
+
+    A mere folder of that name, with a user's own tools in it, is neither.
+    """
+    if module := sys.modules.get(package):
+        return not module.__spec__ or bool(module.__spec__.origin)
+    spec = importlib.util.find_spec(package)
+    return bool(spec and spec.origin)
+
+
+def _is_a_stand_in(package: str) -> bool:
+    module = sys.modules.get(_top_level(package))
+    return module is not None and not module.__spec__
+
+
+def _stand_in_module(name: str) -> types.ModuleType:
+    """Return the module of that name. If there is none, make an empty one, and its parent packages."""
+    if name not in sys.modules:
+        module = sys.modules[name] = types.ModuleType(name)
+        module.__path__ = []
+        parent, _, child = name.rpartition(".")
+        if parent:
+            setattr(_stand_in_module(parent), child, module)
+    return sys.modules[name]

@@ -1,6 +1,6 @@
 """verl's names for the main metrics, so that a run can share a dashboard with verl's."""
 
-_SAME = {
+_VERL_NAMES = {
     "reward/mean": "critic/score/mean",
     "eval/reward/mean": "val-core/all/reward/mean",
     "loss": "actor/loss",
@@ -20,9 +20,10 @@ _SAME = {
 
 
 def with_verls_names(step: int, metrics: dict[str, float]) -> dict[str, float]:
-    more = {theirs: metrics[ours] for ours, theirs in _SAME.items() if ours in metrics}
+    """Return the metrics with the main ones repeated under verl's names, for a tracker with `names: verl`."""
+    added = {verl_name: metrics[name] for name, verl_name in _VERL_NAMES.items() if name in metrics}
     if episodes := metrics.get("episodes"):
-        more["response_length/mean"] = metrics["tokens/sampled"] / episodes
-        more["tool_call_counts/mean"] = metrics["tools/calls"] / episodes
-        more["num_turns/mean"] = 2 * metrics["turns/mean"]  # the prompt, each turn, and what is between two
-    return metrics | more | {"training/global_step": step}
+        added["response_length/mean"] = metrics["tokens/sampled"] / episodes
+        added["tool_call_counts/mean"] = metrics["tools/calls"] / episodes
+        added["num_turns/mean"] = 2 * metrics["turns/mean"]  # verl counts the prompt and what is between turns too
+    return metrics | added | {"training/global_step": step}

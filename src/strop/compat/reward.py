@@ -1,4 +1,4 @@
-"""The reward `verl`: a `compute_score` function, or verl's own rule for the row's `data_source`."""
+"""`reward: {use: verl}`: grades with a verl `compute_score` function, or with verl's rule for a `data_source`."""
 
 import copy
 import json
@@ -13,10 +13,10 @@ from typing import Any, ClassVar
 from pydantic import Field
 
 from strop.compat import code_score, scores
-from strop.compat.loading import module_of, source_of
+from strop.compat.loading import load_module, read_source
 from strop.compat.rows import extra_fields, extra_info
 from strop.data.values import required
-from strop.episodes.episode import Episode, Segment
+from strop.episodes.episode import Episode
 from strop.errors import InputError, did_you_mean
 from strop.rewards.reward import Context, Reward, RewardSettings
 from strop.rewards.verdict import Verdict
@@ -27,117 +27,150 @@ log = logging.getLogger(__name__)
 
 
 class VerlRewardSettings(RewardSettings):
+    """A reward function that was written for verl, or verl's built-in rules.
+
+    As in verl, `solution_str` is all that follows the prompt, without special tokens but with the tools' results. So a
+    policy can pass by having a tool print the answer.
+    """
+
     function: Code | None = None
+    """A sync or async function with verl's arguments, as `file.py:name`, or as `file.py` if its name is
+    `compute_score`. Without one, the row's data source picks one of verl's built-in rules."""
     kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Further keyword arguments for the function, which verl calls `reward_kwargs`."""
     source_field: str = "data_source"
+    """The field of a row that holds its data source, which verl calls `reward_fn_key`."""
 
 
 @dataclass(frozen=True)
-class _Call:
-    """It travels to a worker as text, and loads there."""
+class _ScoreFunction:
+    """Calls a `compute_score` function, or without a file verl's built-in rules.
+
+    It travels to a worker process as source text, and loads there.
+    """
 
     file: SourceFile | None
     name: str
 
-    @property
-    def function(self) -> Any:
+    def load(self) -> Any:
         if not self.file:
             return scores.by_data_source
-        module = module_of(self.file.path, self.file.text)
-        if not callable(found := getattr(module, self.name, None)):
+        module = load_module(self.file.path, self.file.text)
+        function = getattr(module, self.name, None)
+        if not callable(function):
             raise InputError(f"reward: {self.file.path} has no {self.name!r}. {did_you_mean(self.name, vars(module))}")
-        return found
+        return function
 
     def __call__(self, arguments: dict[str, Any]) -> Any:
-        return _as_ours(self.function(**arguments))
+        return _as_reward_result(self.load()(**arguments))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """So that its imports do not count as the time of a call."""
+        """Load the file on arrival in a worker, so that its imports do not count as the time of a call."""
         vars(self).update(state)
-        assert self.function
+        self.load()
 
 
-class _AsyncCall(_Call):
+class _AsyncScoreFunction(_ScoreFunction):
     async def __call__(self, arguments: dict[str, Any]) -> Any:
-        return _as_ours(await self.function(**arguments))
+        return _as_reward_result(await self.load()(**arguments))
 
 
-def _as_ours(result: Any) -> Any:
-    """verl only logs what is beside the score, so that may be anything."""
+def _as_reward_result(result: Any) -> Any:
+    """Return what a verl function returned in the form that strop's rewards return.
+
+    verl only logs the values beside the score, so they may be anything. Those that are not numbers become text.
+    """
     if not isinstance(result, dict):
         return result
+    converted = {}
+    for key, value in result.items():
+        name = "verl_turn_scores" if key == "turn_scores" else key  # strop gives that key a meaning of its own
+        converted[name] = value if key == "score" or _is_finite_number(value) else str(value)
+    return converted
 
-    def is_number(value: Any) -> bool:
-        return hasattr(value, "__float__") and not getattr(value, "ndim", 0) and math.isfinite(value)
 
-    renamed = {"verl_turn_scores" if key == "turn_scores" else key: each for key, each in result.items()}
-    return {key: each if key == "score" or is_number(each) else str(each) for key, each in renamed.items()}
+def _is_finite_number(value: Any) -> bool:
+    return hasattr(value, "__float__") and not getattr(value, "ndim", 0) and math.isfinite(value)
 
 
 class VerlReward(Reward):
+    """A reward that gives a function verl's arguments: `data_source`, `solution_str`, `ground_truth`, `extra_info`."""
+
     judges_answers: ClassVar[bool] = False  # its gold answers have no form that we could try
 
     def __init__(self, settings: VerlRewardSettings, context: Context) -> None:
         if settings.per == "group":
             raise InputError("reward: verl grades one episode at a time; remove `per: group`")
-        if settings.function and not re.search(r"\.py(:\w+)?$", str(settings.function)):
-            raise InputError("reward.function is written file.py, or file.py:name")
-        path, name = _split(settings.function)
-        self._own, self._call = settings, _Call(SourceFile(path, source_of(path)) if path else None, name)
-        call = _AsyncCall(self._call.file, name) if is_async(self._call.function) else self._call
+        self._verl_settings = settings
+        function = _score_function(settings.function)
+        self._file = function.file
         log.warning("As in verl, this reward reads tools' output too, so the policy can pass by having a tool print.")
-        super().__init__(settings, context, UserCode(name, call), [__name__])
+        super().__init__(settings, context, UserCode(function.name, function), [__name__])
 
     def check_row(self, row: dict[str, Any]) -> None:
         extra_info(row)
-        if self._is_code(about := self._about(row)):
-            self._code_score.check(about["ground_truth"])
-        elif not self._call.file:
-            scores.rule_for(about["data_source"])
+        arguments = self._row_arguments(row)
+        if self._is_programming(arguments["data_source"]):
+            self._code_score.check(arguments["ground_truth"])
+        elif not self._file:
+            scores.rule_for(arguments["data_source"])
 
     async def judge(self, episodes: list[Episode]) -> list[Verdict]:
-        if self._is_code(about := self._about(episodes[0].task)):
-            return [await self._code_score.verdict(episodes[0], about["ground_truth"])]
+        arguments = self._row_arguments(episodes[0].task)
+        if self._is_programming(arguments["data_source"]):
+            return [await self._code_score.verdict(episodes[0], arguments["ground_truth"])]
         return await super().judge(episodes)
 
-    def _is_code(self, about: dict[str, Any]) -> bool:
-        return not self._call.file and about["data_source"] in code_score.SOURCES
-
-    @cached_property
-    def _code_score(self) -> code_score.CodeScore:
-        """Only now, since other rows need no sandbox."""
-        return code_score.CodeScore(self.context)
-
     def identity(self) -> dict[str, Any]:
-        code = self._call.file and UserCode(self.name, self._call.file).fingerprint()
-        return {"use": "verl", "function": code, "kwargs": json.dumps(self._own.kwargs), "weight": self.settings.weight}
+        return {
+            "use": "verl",
+            "function": UserCode(self.name, self._file).fingerprint() if self._file else None,
+            "kwargs": json.dumps(self._verl_settings.kwargs),
+            "weight": self.settings.weight,
+        }
 
     def arguments(self, episode: Episode) -> tuple[Any, ...]:
         path = episode.path(len(episode.segments) - 1 if episode.segments else None)
-        response: list[Segment] = list(dropwhile(lambda each: not each.is_turn, path))
-        told = extra_fields(episode) | {"num_turns": 2 * len(episode.turns), "rollout_reward_scores": {}}
-        text = self._special.sub("", "".join(each.text for each in response))
-        extra = extra_info(episode.task) | told
-        return (
-            copy.deepcopy(self._about(episode.task) | {"solution_str": text, "extra_info": extra} | self._own.kwargs),
-        )
+        response = dropwhile(lambda segment: not segment.is_turn, path)
+        solution = self._special_tokens.sub("", "".join(segment.text for segment in response))
+        of_rollout = extra_fields(episode) | {"num_turns": 2 * len(episode.turns), "rollout_reward_scores": {}}
+        arguments = self._row_arguments(episode.task)
+        arguments |= {"solution_str": solution, "extra_info": extra_info(episode.task) | of_rollout}
+        return (copy.deepcopy(arguments | self._verl_settings.kwargs),)
 
-    def _about(self, row: dict[str, Any]) -> dict[str, Any]:
-        source = required(row, self._own.source_field, "reward.source_field")
-        if not isinstance(model := row.get("reward_model"), dict):
-            return {"data_source": source, "ground_truth": self.context.gold(row)}
-        return {"data_source": source, "ground_truth": model.get("ground_truth")}
+    def _row_arguments(self, row: dict[str, Any]) -> dict[str, Any]:
+        """Return the row's `data_source` and `ground_truth`."""
+        data_source = required(row, self._verl_settings.source_field, "reward.source_field")
+        reward_model = row.get("reward_model")
+        ground_truth = reward_model.get("ground_truth") if isinstance(reward_model, dict) else self.context.gold(row)
+        return {"data_source": data_source, "ground_truth": ground_truth}
+
+    def _is_programming(self, data_source: Any) -> bool:
+        """Return whether the row falls to the built-in rule that runs tests."""
+        return not self._file and data_source in code_score.DATA_SOURCES
 
     @cached_property
-    def _special(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, sorted(self.context.special_tokens(), key=len)[::-1])) or "(?!)")
+    def _code_score(self) -> code_score.CodeScore:
+        """It is made at its first use, since other rows need no sandbox."""
+        return code_score.CodeScore(self.context)
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        longest_first = sorted(self.context.special_tokens(), key=len, reverse=True)
+        return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")  # the latter matches nothing
 
 
-def _split(function: Any) -> tuple[str, str]:
-    if not function:
-        return "", "verl"
-    path, _, name = f"{function}:compute_score".partition(".py:")
-    return f"{path}.py", name.partition(":")[0]
+def _score_function(reference: Any) -> _ScoreFunction:
+    """Load the function that the recipe's `reward.function` names."""
+    if not reference:
+        return _ScoreFunction(None, "verl")
+    if not re.search(r"\.py(:\w+)?$", str(reference)):
+        raise InputError("reward.function is written file.py, or file.py:name")
+    stem, _, names = f"{reference}:compute_score".partition(".py:")
+    path = f"{stem}.py"
+    name = names.partition(":")[0]  # the recipe's own, if it gives one
+    function = _ScoreFunction(SourceFile(path, read_source(path)), name)
+    return _AsyncScoreFunction(function.file, name) if is_async(function.load()) else function
 
 
 ENTRY = VerlRewardSettings, VerlReward

@@ -1,4 +1,7 @@
-"""The classes of verl and VerlTool that users' files build on."""
+"""Stand-ins for the classes and decorators that users' files import from verl and VerlTool.
+
+Their names, attributes and arguments are those of the originals. `loading.py` says under which module each appears.
+"""
 
 import json
 import uuid
@@ -14,18 +17,24 @@ class _Schema(BaseModel):
 
 
 class OpenAIFunctionPropertySchema(_Schema):
+    """The JSON Schema of one parameter of a tool."""
+
     type: Any = None
     description: str | None = None
     enum: list[Any] | None = None
 
 
 class OpenAIFunctionParametersSchema(_Schema):
+    """The JSON Schema of all of a tool's parameters."""
+
     type: str = "object"
     properties: dict[str, OpenAIFunctionPropertySchema] = {}
     required: list[str] = []
 
 
 class OpenAIFunctionSchema(_Schema):
+    """A tool's name, description and parameters."""
+
     name: str
     description: str = ""
     parameters: OpenAIFunctionParametersSchema = OpenAIFunctionParametersSchema()
@@ -33,11 +42,15 @@ class OpenAIFunctionSchema(_Schema):
 
 
 class OpenAIFunctionToolSchema(_Schema):
+    """A tool's whole schema, as in the `tools` of an OpenAI request."""
+
     type: str = "function"
     function: OpenAIFunctionSchema
 
 
 class ToolResponse(BaseModel):
+    """What a verl tool returns for the policy to read."""
+
     text: str | None = None
     image: list[Any] | None = None
     video: list[Any] | None = None
@@ -50,10 +63,13 @@ class ToolResponse(BaseModel):
 
 
 class BaseTool:
+    """The base class of verl's tools. A subclass adds `execute`."""
+
     tool_schema: Any = None
 
     def __init__(self, config: dict[str, Any], tool_schema: Any = None) -> None:
-        self.config, self.tool_schema = config, tool_schema
+        self.config = config
+        self.tool_schema = tool_schema  # a subclass's `get_openai_tool_schema` may read it
         self.tool_schema = tool_schema or self.get_openai_tool_schema()
         if self.tool_schema is None:
             raise ValueError(f"{type(self).__name__} has no `tool_schema`")
@@ -74,6 +90,8 @@ class BaseTool:
 
 @dataclass(frozen=True)
 class FunctionTool:
+    """A function that `@function_tool` has registered, with its schema."""
+
     name: str
     fn: Callable[..., Any]
     tool_schema: OpenAIFunctionToolSchema
@@ -83,20 +101,27 @@ FUNCTION_TOOL_REGISTRY: dict[str, FunctionTool] = {}
 
 
 def function_tool(name: Any = None, *, schema: Any = None) -> Any:
+    """Register a function as a tool. It is used bare, or with a name or a schema in place of the function's own."""
+
     def register(function: Callable[..., Any]) -> Callable[..., Any]:
         from transformers.utils.chat_template_utils import get_json_schema
 
-        own = OpenAIFunctionToolSchema.model_validate(schema or json.loads(json.dumps(get_json_schema(function))))
-        own.function.name = name if isinstance(name, str) else function.__name__
-        FUNCTION_TOOL_REGISTRY[own.function.name] = FunctionTool(own.function.name, function, own)
+        plain_schema = schema or json.loads(json.dumps(get_json_schema(function)))
+        tool_schema = OpenAIFunctionToolSchema.model_validate(plain_schema)
+        tool_name = name if isinstance(name, str) else function.__name__
+        tool_schema.function.name = tool_name
+        FUNCTION_TOOL_REGISTRY[tool_name] = FunctionTool(tool_name, function, tool_schema)
         return function
 
     return register(name) if callable(name) else register
 
 
 class BaseInteraction:
+    """The base class of verl's interactions, which play the user. A subclass adds `generate_response`."""
+
     def __init__(self, config: dict[str, Any]) -> None:
-        self.config, self.name = config, config.get("name", "interaction_agent")
+        self.config = config
+        self.name = config.get("name", "interaction_agent")
 
     async def start_interaction(self, instance_id: str | None = None, **kwargs: Any) -> str:
         return instance_id or str(uuid.uuid4())
@@ -109,7 +134,7 @@ class BaseInteraction:
 
 
 class ActionTool:
-    """VerlTool's `BaseTool`."""
+    """The base class of VerlTool's tools, named `BaseTool` there. A subclass adds `parse_action`, `conduct_action`."""
 
     tool_type = "base"
 
@@ -134,19 +159,20 @@ class ActionTool:
         self, trajectory_id: str, env: Any, action: Any, is_valid: bool, extra_field: Any, observation: Any, **more: Any
     ) -> None:
         env["metadata"]["turns"] += 1
-        seen = {"action": action, "is_valid": is_valid, "observation": observation, "extra_field": extra_field}
-        env["previous_obs"].append(seen | more)
+        record = {"action": action, "is_valid": is_valid, "observation": observation, "extra_field": extra_field}
+        env["previous_obs"].append(record | more)
 
     def maybe_cleanup_env(self, trajectory_ids: list[str], actions: list[str], extra_fields: list[Any]) -> None:
-        for id, extra in zip(trajectory_ids, extra_fields, strict=True):
-            if extra.get("is_last_step"):
-                self.delete_env(id)
+        for trajectory_id, extra_field in zip(trajectory_ids, extra_fields, strict=True):
+            if extra_field.get("is_last_step"):
+                self.delete_env(trajectory_id)
 
     def get_observations(self: Any, trajectory_ids: list[str], actions: list[str], extra_fields: list[Any]) -> Any:
+        """Conduct a batch of actions, and return three lists: the observations, the dones and the valids."""
         results = map(self.conduct_action, trajectory_ids, actions, extra_fields)
         return tuple(map(list, zip(*results, strict=True)))
 
 
 def unchanged(decorated: Any) -> Any:
-    """For decorators that only trace or register."""
+    """Stand in for a decorator that only traces or registers, by doing nothing."""
     return decorated

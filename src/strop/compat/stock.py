@@ -1,4 +1,8 @@
-"""The tools and the interaction that verl 0.7 ships. Those that need a service run as ours, under their own schemas."""
+"""Replacements for the tools and the interaction that verl 0.7 ships.
+
+Its sandbox, search and MCP tools run on strop's built-in tools, while the model still sees the schemas of the user's
+configuration. Its GSM8K tool and interaction are written anew.
+"""
 
 import json
 import re
@@ -18,57 +22,78 @@ from strop.tools.built_in import providers_for, tool_settings
 from strop.tools.provider import Caller, Context, Provider
 from strop.tools.result import Observation
 
+_MAX_QUERIES = 32
+
 
 @dataclass(frozen=True)
-class Mapped:
+class StockTool:
+    """One of verl's own tools, run on a built-in tool of strop's."""
+
     provider: Provider
+    """The built-in tool."""
     schemas: list[dict[str, Any]]
+    """What the model is shown."""
     call: Callable[[Caller, str, dict[str, Any]], Awaitable[Observation]]
+    """Takes the built-in tool's caller and a call under verl's schema, and translates the call and its result."""
 
 
-def mapped(entry: dict[str, Any], file: Path, context: Context) -> list[Mapped]:
-    """None, if it is no such tool."""
-    config, name = entry.get("config") or {}, entry["class_name"]
+def stock_tools(entry: dict[str, Any], file: Path, context: Context) -> list[StockTool]:
+    """Return what replaces an entry of a tool configuration, which is nothing unless the entry needs a service."""
+    config = entry.get("config") or {}
+    class_name = entry["class_name"]
 
-    def ours(**settings: Any) -> Provider:
+    def built_in(**settings: Any) -> Provider:
         return providers_for(tool_settings(settings), context)[0]
 
     try:
-        if name == "verl.tools.sandbox_fusion_tools.SandboxFusionTool":
-            limits = {
-                "timeout_s": config.get("default_timeout", 30),
-                "max_memory_mb": config.get("memory_limit_mb", 1024),
-            }
-            return [Mapped(ours(use="python", **limits), [entry["tool_schema"]], _run_code)]
-        if name == "verl.tools.search_tool.SearchTool":
-            settings = {"url": config["retrieval_service_url"], "top_k": config.get("topk", 3)}
-            search = ours(use="search", timeout_s=config.get("timeout", 30), max_output_chars=10**6, **settings)
-            return [Mapped(search, [entry["tool_schema"]], _search)]
+        if class_name == "verl.tools.sandbox_fusion_tools.SandboxFusionTool":
+            python = built_in(
+                use="python",
+                timeout_s=config.get("default_timeout", 30),
+                max_memory_mb=config.get("memory_limit_mb", 1024),
+            )
+            return [StockTool(python, [entry["tool_schema"]], _run_code)]
+        if class_name == "verl.tools.search_tool.SearchTool":
+            search = built_in(
+                use="search",
+                url=config["retrieval_service_url"],
+                top_k=config.get("topk", 3),
+                timeout_s=config.get("timeout", 30),
+                max_output_chars=10**6,  # the result is cut later, as verl cuts it
+            )
+            return [StockTool(search, [entry["tool_schema"]], _search)]
         if config.get("type") == "mcp":
-            servers, only = _mcp_servers(entry["mcp"], file), entry["mcp"].get("tool_selected_list")
-            made = [ours(use="mcp", timeout_s=config.get("timeout", 30), **each) for each in servers]
-            return [Mapped(each, [s for n, s in each.schemas.items() if not only or n in only], _same) for each in made]
+            selected = entry["mcp"].get("tool_selected_list")
+            tools = []
+            for server in _mcp_servers(entry["mcp"], file):
+                provider = built_in(use="mcp", timeout_s=config.get("timeout", 30), **server)
+                schemas = [schema for name, schema in provider.schemas.items() if not selected or name in selected]
+                tools.append(StockTool(provider, schemas, _pass_on))
+            return tools
     except KeyError as error:
-        raise InputError(f"{file}: {name} needs the key {error}") from None
+        raise InputError(f"{file}: {class_name} needs the key {error}") from None
     except pydantic.ValidationError as error:
-        raise InputError(f"{file}: {name}: {error.errors()[0]['msg']}") from None
+        raise InputError(f"{file}: {class_name}: {error.errors()[0]['msg']}") from None
     return []
 
 
 def _mcp_servers(settings: dict[str, Any], file: Path) -> list[dict[str, Any]]:
-    places = [root / settings["mcp_servers_config_path"] for root in (Path.cwd(), *file.parents)]
-    servers = read_yaml(next(filter(Path.is_file, places), places[0]))["mcpServers"]
-    if names := [name for name, server in servers.items() if server.get("auth_token") or server.get("env")]:
-        raise InputError(
-            f"{file}: the MCP server {names[0]} has secrets. Use the tool `mcp`, which names their variables."
-        )
+    """Return the settings of the tool `mcp` for each server in verl's JSON file of them."""
+    candidates = [root / settings["mcp_servers_config_path"] for root in (Path.cwd(), *file.parents)]
+    servers_file = next(filter(Path.is_file, candidates), candidates[0])
+    servers = read_yaml(servers_file)["mcpServers"]
+    for name, server in servers.items():
+        if server.get("auth_token") or server.get("env"):
+            raise InputError(
+                f"{file}: the MCP server {name} has secrets. Use the tool `mcp`, which names their variables."
+            )
     return [
-        {"url": each["url"]} if "url" in each else {"command": [each["command"], *each.get("args", ())]}
-        for each in servers.values()
+        {"url": server["url"]} if "url" in server else {"command": [server["command"], *server.get("args", ())]}
+        for server in servers.values()
     ]
 
 
-async def _same(call: Caller, name: str, arguments: dict[str, Any]) -> Observation:
+async def _pass_on(call: Caller, name: str, arguments: dict[str, Any]) -> Observation:
     return await call(name, arguments)
 
 
@@ -77,20 +102,27 @@ async def _run_code(call: Caller, name: str, arguments: dict[str, Any]) -> Obser
 
 
 async def _search(call: Caller, name: str, arguments: dict[str, Any]) -> Observation:
-    if not (queries := listed(arguments.get("query_list"))):
+    queries = listed(arguments.get("query_list"))
+    if not queries:
         return Observation("Error: query_list needs at least one query", status="malformed")
-    results = [await call("search", {"query": str(query)}) for query in queries[:32]]
-    if failed := [each for each in results if each.status != "ok"]:
-        return failed[0]
-    shown = (
-        re.sub(r"(?m)(^|\n)Doc (\d+)\(Title: (.*?)\) ", r"\1\1Doc \2 (Title: \3)\n", each.text) for each in results
-    )
-    return Observation(json.dumps({"result": "\n---\n".join(shown)}, ensure_ascii=False))
+    results = [await call("search", {"query": str(query)}) for query in queries[:_MAX_QUERIES]]
+    for result in results:
+        if result.status != "ok":
+            return result
+    text = "\n---\n".join(_in_verls_layout(result.text) for result in results)
+    return Observation(json.dumps({"result": text}, ensure_ascii=False))
+
+
+def _in_verls_layout(hits: str) -> str:
+    """Give each document's title a line of its own, and put an empty line between documents."""
+    return re.sub(r"(?m)(^|\n)Doc (\d+)\(Title: (.*?)\) ", r"\1\1Doc \2 (Title: \3)\n", hits)
 
 
 class _Gsm8kTool(BaseTool):
+    """Tells the policy whether an answer is right."""
+
     async def create(self, instance_id: str | None = None, **kwargs: Any) -> tuple[Any, ToolResponse]:
-        return kwargs["create_kwargs"].get("ground_truth"), ToolResponse()  # the gold answer is all of its state
+        return kwargs["create_kwargs"].get("ground_truth"), ToolResponse()  # the gold answer serves as instance id
 
     async def execute(self, gold: Any, parameters: dict[str, Any], **kwargs: Any) -> tuple[ToolResponse, float, Any]:
         answer = str(parameters.get("answer", ""))
@@ -99,6 +131,8 @@ class _Gsm8kTool(BaseTool):
 
 
 class _Gsm8kInteraction(BaseInteraction):
+    """Asks the policy to try again until its answer is right."""
+
     async def generate_response(self, instance_id: str, messages: list[Any], **kwargs: Any) -> tuple[Any, ...]:
         reward = scores.gsm8k(messages[-1]["content"], kwargs.get("ground_truth"))
         return bool(reward), "That is not the right answer. Check your reasoning, and answer again.", reward, {}
@@ -108,3 +142,4 @@ CLASSES: dict[str, type] = {
     "verl.tools.gsm8k_tool.Gsm8kTool": _Gsm8kTool,
     "verl.interactions.gsm8k_interaction.Gsm8kInteraction": _Gsm8kInteraction,
 }
+"""The classes that are written anew, by the `class_name` that a configuration gives."""

@@ -1,4 +1,4 @@
-"""The tools `verl`: those of a tool configuration file, and function tools."""
+"""`tools: {use: verl}`: runs the `BaseTool`s of a verl tool configuration, and verl's `@function_tool`s."""
 
 import asyncio
 import contextlib
@@ -16,8 +16,8 @@ from typing import Any, ClassVar, Literal, Self
 from pydantic import PositiveInt, model_validator
 
 from strop.compat import stock
-from strop.compat.loading import class_named, entries, loading, module_of, source_of
-from strop.compat.rows import Agent, AgentData, agent_data, extra_info, has_many_turns, late_imports
+from strop.compat.loading import find_class, late_imports_as_outages, load_module, loading, read_entries, read_source
+from strop.compat.rows import AgentData, AgentLoop, agent_data, extra_info, is_multi_turn
 from strop.episodes.episode import Episode
 from strop.errors import InputError
 from strop.sandbox.sandbox import Sandbox
@@ -28,15 +28,26 @@ from strop.workers.code import UserCode
 from strop.workers.host import Job
 
 Execute = Callable[[dict[str, Any], dict[str, Any], Any], Awaitable[Any]]
-"""Takes a call's arguments, the row's `tools_kwargs` for the tool, and verl's `agent_data`."""
+"""Runs a tool. It takes a call's arguments, the row's `tools_kwargs` for that tool, and verl's `agent_data`."""
 
 
 class VerlToolSettings(ToolSettings):
+    """Tools that were written for verl.
+
+    They run in the trainer's process, as in verl, so one that blocks cannot be killed. Their rewards reach the reward's
+    `extra_info` as `tool_rewards`, and are not added to the reward.
+    """
+
     config: LocalPath | None = None
+    """verl's YAML file of `BaseTool`s, its `tool_config_path`. As in verl, a tool's instance lasts for one call."""
     functions: LocalPath | None = None
-    default_agent: Agent = "tool_agent"
+    """A Python file of functions that are decorated with `@function_tool`, verl's `function_tool_path`."""
+    default_agent: AgentLoop = "tool_agent"
+    """The agent loop of a row that has no `agent_name`: `tool_agent`, or `single_turn_agent` for no tools."""
     max_output_chars: PositiveInt = 10_000
+    """A result with more characters than this is cut. verl calls it `max_tool_response_length`."""
     keep: Literal["start", "ends", "end"] = "ends"
+    """What is kept of a result that is too long: its `start`, its `end`, or both `ends`."""
 
     idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb", "name"}
 
@@ -48,116 +59,151 @@ class VerlToolSettings(ToolSettings):
 
 
 class VerlTools(Provider):
-    """One entry of a configuration. A stock tool runs as the provider of ours that it is mapped to."""
+    """Offers one verl tool, or the tools of one MCP server, and treats calls and results as verl's tool loop does.
 
-    def __init__(self, settings: VerlToolSettings, schemas: list[dict[str, Any]], runs: Execute | stock.Mapped) -> None:
-        self._own, self._runs = settings, runs
+    `backend` is the user's own tool, or for one of verl's stock tools the built-in tool that replaces it.
+    """
+
+    def __init__(
+        self, settings: VerlToolSettings, schemas: list[dict[str, Any]], backend: Execute | stock.StockTool
+    ) -> None:
+        self._verl_settings = settings
+        self._backend = backend
         self.schemas = {schema["function"]["name"]: schema for schema in schemas}
-        super().__init__(settings, UserCode(next(iter(self.schemas), "verl"), _awaited), is_async=True)
+        name = next(iter(self.schemas), "verl")
+        super().__init__(settings, UserCode(name, _awaited), is_async=True)
 
     def offers(self, row: dict[str, Any], name: str) -> bool:
         selected = extra_info(row).get("tool_selection")
-        return has_many_turns(row, self._own.default_agent) and (not selected or name in selected)
+        return is_multi_turn(row, self._verl_settings.default_agent) and (not selected or name in selected)
 
     def check_row(self, row: dict[str, Any]) -> None:
         extra_info(row, "tools_kwargs")
 
     def running(self) -> contextlib.AbstractAsyncContextManager[None]:
-        return self._runs.provider.running() if isinstance(self._runs, stock.Mapped) else super().running()
+        if isinstance(self._backend, stock.StockTool):
+            return self._backend.provider.running()
+        return super().running()
 
     @contextlib.asynccontextmanager
     async def open(self, episode: Episode, workspace: Sandbox | None) -> AsyncIterator[Caller]:
-        data, runs = agent_data(episode), self._runs
-        ours: Any = (
-            runs.provider.open(episode, workspace) if isinstance(runs, stock.Mapped) else contextlib.nullcontext()
-        )
-        async with ours as inner:
+        data = agent_data(episode)
+        if isinstance(self._backend, stock.StockTool):
+            async with self._backend.provider.open(episode, workspace) as call_built_in:
+                yield partial(self._call, partial(self._backend.call, call_built_in), data)
+        else:
+            yield partial(self._call, partial(self._execute, self._backend, data), data)
 
-            async def call(name: str, arguments: dict[str, Any]) -> Observation:
-                if isinstance(runs, stock.Mapped):
-                    result = await runs.call(inner, name, arguments)
-                else:
-                    work = partial(runs, arguments, data.tools_kwargs.get(name) or {}, data)
-                    result = self._observe(await self.pool.call(Job(None, (work,), finish=_observation)))
-                data.note("tool_rewards", result.reward or 0.0)  # verl hands these to the reward, and adds none
-                return self._cut(replace(result, reward=None))
+    async def _call(self, run: Caller, data: AgentData, name: str, arguments: dict[str, Any]) -> Observation:
+        result = await run(name, arguments)
+        data.record("tool_rewards", result.reward or 0.0)  # verl hands these to the reward function, and adds none
+        return self._truncated(replace(result, reward=None))
 
-            yield call
+    async def _execute(self, execute: Execute, data: AgentData, name: str, arguments: dict[str, Any]) -> Observation:
+        """Run the user's own tool under the entry's limits."""
+        work = partial(execute, arguments, data.tools_kwargs.get(name) or {}, data)
+        outcome = await self.pool.call(Job(None, (work,), finish=_observation))
+        return self._observe(outcome)
 
-    def _cut(self, result: Observation) -> Observation:
-        text, most = result.text, self._own.max_output_chars
-        if len(text) <= most:
+    def _truncated(self, result: Observation) -> Observation:
+        """Cut a long result in verl's way, and with its marker."""
+        text = result.text
+        limit = self._verl_settings.max_output_chars
+        if len(text) <= limit:
             return result
-        start, end = {"start": (most, 0), "ends": (most // 2, most // 2), "end": (0, most)}[self._own.keep]
-        parts = [text[:start]] * bool(start) + ["(truncated)"] + [text[len(text) - end :]] * bool(end)
-        return replace(result, text="...".join(parts), truncated=True)
+        kept_chars = {"start": (limit, 0), "ends": (limit // 2, limit // 2), "end": (0, limit)}
+        head, tail = kept_chars[self._verl_settings.keep]
+        cut = "(truncated)"
+        if head:
+            cut = f"{text[:head]}...{cut}"
+        if tail:
+            cut = f"{cut}...{text[-tail:]}"
+        return replace(result, text=cut, truncated=True)
 
 
 async def _awaited(work: Callable[[], Awaitable[Any]]) -> Any:
-    with late_imports():
+    with late_imports_as_outages():
         return await work()
 
 
 def _observation(returned: Any) -> Observation:
-    response, reward, *_ = *(returned if isinstance(returned, tuple) else (returned,)), None
+    """Convert what a verl tool returns: a ToolResponse or any other value, alone or followed by a reward."""
+    values = returned if isinstance(returned, tuple) else (returned,)
+    response, reward, *_ = (*values, None)
     if not hasattr(response, "text"):
         text = json.dumps(response, ensure_ascii=False) if isinstance(response, dict) else str(response)
         response = SimpleNamespace(text=text)
     if getattr(response, "video", None):
         raise InputError("a tool cannot return a video")
-    return observed(Observation(response.text, images=getattr(response, "image", None) or (), reward=reward), 10**7)
+    observation = Observation(response.text, images=getattr(response, "image", None) or (), reward=reward)
+    return observed(observation, 10**7)  # it is cut later, as verl cuts it
 
 
-async def _by_instance(tool: Any, arguments: dict[str, Any], given: dict[str, Any], data: AgentData) -> Any:
-    """As in verl, an instance lasts for one call."""
-    created = await tool.create(create_kwargs=given.get("create_kwargs", {}))
-    instance = created[0] if isinstance(created, tuple) else created
+async def _execute_tool(tool: Any, arguments: dict[str, Any], tool_kwargs: dict[str, Any], data: AgentData) -> Any:
+    """Create an instance of a `BaseTool`, run the call and release it. As in verl, an instance lasts for one call."""
+    created = await tool.create(create_kwargs=tool_kwargs.get("create_kwargs", {}))
+    instance_id = created[0] if isinstance(created, tuple) else created
     try:
-        return await tool.execute(instance, arguments, agent_data=data)
+        return await tool.execute(instance_id, arguments, agent_data=data)
     finally:
-        await tool.release(instance)
+        await tool.release(instance_id)
 
 
-async def _by_function(function: Any, arguments: dict[str, Any], given: dict[str, Any], data: AgentData) -> Any:
-    is_async = inspect.iscoroutinefunction(function)
-    return await (function(**arguments) if is_async else asyncio.to_thread(function, **arguments))
+async def _execute_function(
+    function: Any, arguments: dict[str, Any], tool_kwargs: dict[str, Any], data: AgentData
+) -> Any:
+    if inspect.iscoroutinefunction(function):
+        return await function(**arguments)
+    return await asyncio.to_thread(function, **arguments)
 
 
-def _plain(schema: Any) -> dict[str, Any]:
-    plain: dict[str, Any] = {"type": "function"} | schema.model_dump(exclude_unset=True, exclude_none=True)
-    plain["function"].setdefault("description", "")
-    plain["function"].setdefault("parameters", {"type": "object", "properties": {}})
-    return plain
+def _schema_as_dict(tool_schema: Any) -> dict[str, Any]:
+    schema: dict[str, Any] = {"type": "function"} | tool_schema.model_dump(exclude_unset=True, exclude_none=True)
+    schema["function"].setdefault("description", "")
+    schema["function"].setdefault("parameters", {"type": "object", "properties": {}})
+    return schema
 
 
 @functools.cache
-def _function_tools(path: str, text: str) -> list[Any]:
+def _function_tools(path: str, source: str) -> list[Any]:
+    """Load a file, and return the tools that it adds to the registry of `@function_tool`."""
     with loading(path):
         registry = importlib.import_module("verl.tools.function_tool").FUNCTION_TOOL_REGISTRY
         before = dict(registry)
-        module_of(path, text)
-    if not (tools := [tool for name, tool in registry.items() if before.get(name) is not tool]):
+        load_module(path, source)
+    tools = [tool for name, tool in registry.items() if before.get(name) is not tool]
+    if not tools:
         raise InputError(f"tools: {path} has no function with `@function_tool`")
     return tools
 
 
+def _entry_providers(
+    entry: dict[str, Any], config: Path, settings: VerlToolSettings, context: Context
+) -> list[Provider]:
+    """Return the providers for one entry of a tool configuration."""
+    if stock_tools := stock.stock_tools(entry, config, context):
+        return [VerlTools(settings, tool.schemas, tool) for tool in stock_tools]
+    class_name = entry["class_name"]
+    cls = stock.CLASSES.get(class_name) or find_class(class_name, config)
+    with loading(f"{config.name}: {class_name}"):
+        schema_class = importlib.import_module("verl.tools.schemas").OpenAIFunctionToolSchema
+        schema = entry.get("tool_schema")
+        if schema:
+            schema = schema_class.model_validate(schema)
+        tool = cls(config=entry.get("config") or {}, tool_schema=schema)
+        return [VerlTools(settings, [_schema_as_dict(tool.tool_schema)], partial(_execute_tool, tool))]
+
+
 def providers(settings: VerlToolSettings, context: Context) -> list[Provider]:
+    """Return the providers of a `verl` entry in the recipe's `tools`: those of its `config`, then its `functions`."""
     found: list[Provider] = []
-    for entry in entries(config := Path(settings.config), "tools") if settings.config else ():
-        if mapped := stock.mapped(entry, config, context):
-            found += [VerlTools(settings, each.schemas, each) for each in mapped]
-            continue
-        cls = stock.CLASSES.get(entry["class_name"]) or class_named(entry["class_name"], config)
-        with loading(f"{config.name}: {entry['class_name']}"):
-            kind, schema = (
-                importlib.import_module("verl.tools.schemas").OpenAIFunctionToolSchema,
-                entry.get("tool_schema"),
-            )
-            tool = cls(config=entry.get("config") or {}, tool_schema=schema and kind.model_validate(schema))
-            found.append(VerlTools(settings, [_plain(tool.tool_schema)], partial(_by_instance, tool)))
-    if path := settings.functions:
-        tools = _function_tools(path, source_of(path))
-        found += [VerlTools(settings, [_plain(each.tool_schema)], partial(_by_function, each.fn)) for each in tools]
+    if settings.config:
+        config = Path(settings.config)
+        for entry in read_entries(config, "tools"):
+            found += _entry_providers(entry, config, settings, context)
+    if settings.functions:
+        for tool in _function_tools(settings.functions, read_source(settings.functions)):
+            found.append(VerlTools(settings, [_schema_as_dict(tool.tool_schema)], partial(_execute_function, tool.fn)))
     return found
 
 

@@ -1,4 +1,4 @@
-"""`strop rescore`: grades stored episodes again. It needs no model, and writes nothing."""
+"""`strop rescore`: grades stored episodes again. It loads no model, does not import torch, and writes nothing."""
 
 import json
 import logging
@@ -23,68 +23,90 @@ from strop.rewards.reward import Context
 from strop.runs import episodes
 from strop.runs.folder import RunFolder
 from strop.runtime import stopping
+from strop.settings import refuse_unused
 from strop.shared_services import Services
 from strop.workers.tasks import together
 
 log = logging.getLogger(__name__)
 
-_KEYS = ("reward.", "sandbox.", "data.answer_field.", "data.prompt_field.")
-_LISTED = 20
+_GRADING_KEYS = ("reward.", "sandbox.", "data.answer_field.", "data.prompt_field.")
+_MAX_LISTED_CHANGES = 20
 
 Report = dict[str, Any]
+"""What `--json` prints: the numbers of episodes and outages, the mean reward before and after, and the `changes`."""
 
 
 def rescore(run: Path, overrides: Sequence[str], of_evaluations: bool, step: int | None) -> Report:
-    (folder := RunFolder(run)).info()
-    for key in (each.partition("=")[0] for each in overrides):
-        if not f"{key}.".startswith(_KEYS):
-            raise InputError(f"{key} has no effect on grading. Name the reward, as in reward=reward.py:score.")
+    """Grade a run's training or evaluation episodes with its recipe and the overrides, and report what changes."""
+    folder = RunFolder(run)
+    info = folder.info()
+    keys = [override.partition("=")[0] for override in overrides]
+    refuse_unused(
+        [key for key in keys if not f"{key}.".startswith(_GRADING_KEYS)],
+        "on grading. Name the reward, as in reward=reward.py:score.",
+    )
     recipe = Recipe.load(run, *overrides)
     split: episodes.Split = "eval" if of_evaluations or folder.is_evaluation else "train"
-    if recipe.algorithm.is_supervised and split == "train":
+    if not recipe.algorithm.needs.sampling and split == "train":
         raise InputError(f"{run} trained on conversations, which have no rewards. For its evaluations, add --eval.")
     if not recipe.reward:
         raise InputError(f"{run} had no reward. Name one, as in reward=reward.py:score.")
     paths = [path for number, path in episodes.files_of(run, split).items() if step in (None, number)]
     if not paths:
-        raise InputError(f"{run} has no stored episodes{'' if step is None else f' of step {step}'}.")
+        of_step = "" if step is None else f" of step {step}"
+        raise InputError(f"{run} has no stored episodes{of_step}.")
     with Display().open() as display:
-        if not folder.info()["recipe"]["reward"]:
+        if not info["recipe"]["reward"]:
             log.warning("%s had no reward, so each episode's earlier one counts as 0.", run)
-        fields = recipe.data.prompt_field, recipe.data.answer_field
-        grader = Grader(recipe.reward, Context(Services(recipe.sandbox), *fields, partial(_special_tokens, run)))
-        return stopping.run(_report(grader, paths, display))
+        return stopping.run(_report(_make_grader(recipe, run), paths, display))
+
+
+def _make_grader(recipe: Recipe, run: Path) -> Grader:
+    """Do as `strop.config.resolve.make_grader` does, whose module imports torch."""
+    data = recipe.data
+    context = Context(Services(recipe.sandbox), data.prompt_field, data.answer_field, partial(_special_tokens, run))
+    return Grader(recipe.reward, context)
 
 
 async def _report(grader: Grader, paths: Sequence[Path], display: Display) -> Report:
-    pairs: list[tuple[float, float]] = []
-    changes, outages = [], []
+    before = []
+    after = []
+    changes = []
+    outages = []
     async with grader.running():
-        for number, path in enumerate(paths):
+        for number, path in enumerate(paths, start=1):
             stored = list(episodes.read(path))
-            display.begin(f"grading file {number + 1} of {len(paths)}")
-            for row, (old, new) in enumerate(zip(stored, await _graded(grader, stored), strict=True)):
+            display.begin(f"grading file {number} of {len(paths)}")
+            regraded = await _regraded(grader, stored)
+            for row, (old, new) in enumerate(zip(stored, regraded, strict=True)):
                 if old.reward is None or new.reward is None:
                     outages.append(new.notes["outage"])
                     continue
-                pairs.append((old.reward, new.reward))
+                before.append(old.reward)
+                after.append(new.reward)
                 if not math.isclose(old.reward, new.reward, abs_tol=1e-9):
                     place = {"step": old.step, "row": row, "origin": old.origin}
                     changes.append(place | {"before": old.reward, "after": new.reward, "reply": old.reply})
-    if not pairs:
+    if not before:
         raise RunError(f"No episode could be graded. The last outage: {outages[-1]}")
-    before, after = map(statistics.fmean, zip(*pairs, strict=True))
-    means = {"reward/before": before, "reward/after": after}
-    return {"episodes": len(pairs), "outages": len(outages)} | means | {"changes": changes}
+    return {
+        "episodes": len(before),
+        "outages": len(outages),
+        "reward/before": statistics.fmean(before),
+        "reward/after": statistics.fmean(after),
+        "changes": changes,
+    }
 
 
-async def _graded(grader: Grader, stored: Sequence[Episode]) -> list[Episode]:
-    """Copies, with what tools gave and nothing of the earlier rewards."""
-    copies, groups = [], defaultdict(list)
+async def _regraded(grader: Grader, stored: Sequence[Episode]) -> list[Episode]:
+    """Return graded copies of the episodes. Of the earlier rewards, they keep only those that tools gave."""
+    copies = []
+    groups = defaultdict(list)
     for old in stored:
-        of_tools = {f"tool/{call.tool}" for call in old.calls}
-        parts = {name: value for name, value in old.reward_parts.items() if name in of_tools}
-        copies.append(new := replace(old, reward_parts=parts, turn_rewards=[], notes=dict(old.notes), advantages=[]))
+        tool_parts = {f"tool/{call.tool}" for call in old.calls}
+        parts = {name: value for name, value in old.reward_parts.items() if name in tool_parts}
+        new = replace(old, reward_parts=parts, turn_rewards=[], notes=dict(old.notes), advantages=[])
+        copies.append(new)
         groups[old.group].append(new)
     for episode in scored(copies):
         try:
@@ -98,24 +120,27 @@ async def _graded(grader: Grader, stored: Sequence[Episode]) -> list[Episode]:
 
 
 def describe(report: Report) -> str:
-    changes = sorted(report["changes"], key=lambda each: -abs(each["after"] - each["before"]))
-    lines = [
-        f"step {each['step']} row {each['row']}, {each['origin']}: {each['before']:.3g} -> {each['after']:.3g}  "
-        + json.dumps(shorten(each["reply"], 80), ensure_ascii=False)
-        for each in changes[:_LISTED]
-    ]
-    lines += [f"... and {len(changes) - _LISTED:,} more, which --json lists."] * (len(changes) > _LISTED)
-    up = sum(each["after"] > each["before"] for each in changes)
-    lines.append(
+    """Return a report as text for the terminal: the largest changes, and then a summary."""
+    changes = sorted(report["changes"], key=lambda change: -abs(change["after"] - change["before"]))
+    lines = []
+    for change in changes[:_MAX_LISTED_CHANGES]:
+        place = f"step {change['step']} row {change['row']}, {change['origin']}"
+        reply = json.dumps(shorten(change["reply"], 80), ensure_ascii=False)
+        lines.append(f"{place}: {change['before']:.3g} -> {change['after']:.3g}  {reply}")
+    if len(changes) > _MAX_LISTED_CHANGES:
+        lines.append(f"... and {len(changes) - _MAX_LISTED_CHANGES:,} more, which --json lists.")
+    up = sum(change["after"] > change["before"] for change in changes)
+    summary = (
         f"{len(changes):,} of {report['episodes']:,} verdicts changed: {up:,} up and {len(changes) - up:,} down. "
         f"The mean reward was {report['reward/before']:.3f}, and would be {report['reward/after']:.3f}."
-        + f" {report['outages']:,} episodes are left out for outages."
-        * bool(report["outages"])
     )
-    return printable("\n".join(lines))
+    if report["outages"]:
+        summary += f" {report['outages']:,} episodes are left out for outages."
+    return printable("\n".join([*lines, summary]))
 
 
 def _special_tokens(run: Path) -> list[str]:
-    if not (file := run / "tokenizer.json").is_file():
+    file = run / "tokenizer.json"
+    if not file.is_file():
         raise InputError(f"This reward needs {file}. Resuming the run writes it.")
     return special_tokens(Tokenizer.from_file(str(file)))

@@ -1,4 +1,7 @@
-"""Copies metrics to TensorBoard, Weights & Biases and MLflow. Each has a thread, so none can stop or slow a run."""
+"""Experiment trackers: copies a run's metrics to TensorBoard, Weights & Biases and MLflow.
+
+Each tracker has a thread of its own, so that none can stop or slow a run.
+"""
 
 import contextlib
 import hashlib
@@ -18,42 +21,54 @@ import pydantic
 
 from strop.errors import InputError, shorten
 from strop.plugins import WithPlugins
-from strop.settings import Settings
+from strop.settings import Settings, refuse_unused
 
 log = logging.getLogger(__name__)
 
 _MAX_CLOSING_S = 60.0
 
 Write = Callable[[int, dict[str, float]], None]
+"""Sends one step's metrics to a tracker."""
 
 
 class TrackerSettings(Settings):
+    """An experiment tracker that gets a copy of every metric. A resumed run continues the same tracked run.
+
+    A tracker that fails causes only a warning, and one that hangs is given a minute at the end of the run.
+    """
+
     short_form: ClassVar[str] = "use"
 
     use: Literal["tensorboard", "wandb", "mlflow"]
+    """The tracker, which needs the extra of the same name. Weights & Biases reads its own variables, such as
+    `WANDB_MODE`, and MLflow writes to `MLFLOW_TRACKING_URI` or else to `mlflow.db` in the run folder."""
     project: str = "strop"
+    """The project in Weights & Biases, or the experiment in MLflow. TensorBoard has none, and writes to `tensorboard/`
+    in the run folder."""
     names: Literal["verl"] | None = None
-    """Whose names the main metrics also get."""
+    """With `verl`, the main metrics are also logged under verl's names, such as `critic/score/mean`. Validation is then
+    `val-core/all/reward/mean`, and `response_length/mean` counts sampled tokens only."""
 
     @pydantic.model_validator(mode="after")
     def _applicable(self) -> Self:
-        if self.use == "tensorboard" and self.project != "strop":
-            raise ValueError("tensorboard has no projects: it writes into the run folder")
+        if self.use == "tensorboard":
+            refuse_unused(self.changed() & {"project"}, "on tensorboard, which writes into the run folder")
         return self
 
 
 @dataclass(frozen=True)
 class Tracked:
-    """What trackers are told of a run."""
+    """The run whose metrics are tracked, as far as trackers need to know it."""
 
     folder: Path
     created: str
     recipe: dict[str, Any]
     first_step: int
-    """Of those that are still to come. An earlier start may have logged some of them."""
+    """The first step that is still to be logged. An earlier start of the run may have logged it and later ones."""
 
     @property
     def id(self) -> str:
+        """An id that stays the same when the run is resumed."""
         return hashlib.sha256(f"{self.folder.name} {self.created}".encode()).hexdigest()[:16]
 
 
@@ -83,9 +98,9 @@ def _wandb(run: Tracked, project: str) -> Iterator[Write]:
         resume="allow",
         reinit="create_new",
         settings={"console": "off"},
-    ) as tracked:
-        tracked.define_metric("*", step_metric="step")  # its own counter could not go back to a checkpoint's step
-        yield lambda step, values: tracked.log({"step": step} | values)
+    ) as wandb_run:
+        wandb_run.define_metric("*", step_metric="step")  # its own counter cannot go back to a checkpoint's step
+        yield lambda step, values: wandb_run.log({"step": step} | values)
 
 
 @contextlib.contextmanager
@@ -93,46 +108,47 @@ def _mlflow(run: Tracked, project: str) -> Iterator[Write]:
     import mlflow
 
     client = mlflow.MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{run.folder / 'mlflow.db'}")
-    known = client.get_experiment_by_name(project)
-    experiment = known.experiment_id if known else client.create_experiment(project)
-    earlier = client.search_runs([experiment], f"tags.strop_id = '{run.id}'")
-    id = (earlier or [client.create_run(experiment, tags={"strop_id": run.id}, run_name=run.folder.name)])[
-        0
-    ].info.run_id
-    if not earlier:
-        client.log_batch(
-            id, params=[mlflow.entities.Param(key, shorten(str(each), 400)) for key, each in run.recipe.items()]
-        )
+    experiment = client.get_experiment_by_name(project)
+    experiment_id = experiment.experiment_id if experiment else client.create_experiment(project)
+    if earlier := client.search_runs([experiment_id], f"tags.strop_id = '{run.id}'"):
+        run_id = earlier[0].info.run_id
+    else:
+        run_id = client.create_run(experiment_id, tags={"strop_id": run.id}, run_name=run.folder.name).info.run_id
+        params = [mlflow.entities.Param(key, shorten(str(value), 400)) for key, value in run.recipe.items()]
+        client.log_batch(run_id, params=params)
 
     def write(step: int, values: dict[str, float]) -> None:
-        now = int(time.time() * 1000)
-        allowed = {re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_")): value for name, value in values.items()}
-        client.log_batch(id, [mlflow.entities.Metric(name, value, now, step) for name, value in allowed.items()])
+        now_ms = int(time.time() * 1000)
+        # MLflow allows only some characters in a metric's name.
+        renamed = {re.sub(r"[^\w./ -]", "_", name.replace("@", "_at_")): value for name, value in values.items()}
+        client.log_batch(run_id, [mlflow.entities.Metric(name, value, now_ms, step) for name, value in renamed.items()])
 
     yield write
-    client.set_terminated(id)
+    client.set_terminated(run_id)
 
 
 _OPEN = {"tensorboard": _tensorboard, "wandb": _wandb, "mlflow": _mlflow}
 
 
 def check_installed(tracker: TrackerSettings) -> None:
+    """Raise an InputError if the tracker's package is missing."""
     if not importlib.util.find_spec(tracker.use):
         raise InputError(f"trackers: {tracker.use} is not installed. Run `pip install {tracker.use}`.")
 
 
 @contextlib.contextmanager
 def tracking(trackers: Sequence[TrackerSettings], run: Tracked) -> Iterator[Callable[[int, dict[str, Any]], None]]:
-    queues: list[queue.SimpleQueue[tuple[int, dict[str, float]] | None]] = [queue.SimpleQueue() for _ in trackers]
+    """Start the trackers, and yield a function that queues a step's metrics for all of them and returns at once."""
+    backlogs: list[queue.SimpleQueue[tuple[int, dict[str, float]] | None]] = [queue.SimpleQueue() for _ in trackers]
     threads = [
-        threading.Thread(target=_serve, args=(tracker, run, iter(own.get, None)), name=tracker.use, daemon=True)
-        for tracker, own in zip(trackers, queues, strict=True)
+        threading.Thread(target=_forward, args=(tracker, run, iter(backlog.get, None)), name=tracker.use, daemon=True)
+        for tracker, backlog in zip(trackers, backlogs, strict=True)
     ]
 
     def track(step: int, metrics: dict[str, Any]) -> None:
         numbers = {name: value for name, value in metrics.items() if isinstance(value, int | float) and name != "step"}
-        for own in queues:
-            own.put((step, numbers))
+        for backlog in backlogs:
+            backlog.put((step, numbers))
 
     for thread in threads:
         thread.start()
@@ -140,26 +156,28 @@ def tracking(trackers: Sequence[TrackerSettings], run: Tracked) -> Iterator[Call
         yield track
     finally:
         deadline = time.monotonic() + _MAX_CLOSING_S
-        for own in queues:
-            own.put(None)
+        for backlog in backlogs:
+            backlog.put(None)
         for thread in threads:
             thread.join(max(deadline - time.monotonic(), 0))
             if thread.is_alive():
                 log.warning("The tracker %s did not finish in time. metrics.jsonl has every step.", thread.name)
 
 
-def _serve(tracker: TrackerSettings, run: Tracked, lines: Iterator[tuple[int, dict[str, float]]]) -> None:
+def _forward(tracker: TrackerSettings, run: Tracked, steps: Iterator[tuple[int, dict[str, float]]]) -> None:
+    """Open a tracker and write each step to it. This is the body of its thread, so every failure is only a warning."""
+
     def warn(error: BaseException) -> None:
         cause = shorten(str(error) or repr(error), 300)
         log.warning("The tracker %s failed. The run goes on, and metrics.jsonl has every step. %s", tracker.use, cause)
 
     try:
         check_installed(tracker)
-        named = tracker.names and WithPlugins("metric_names", {})[tracker.names]
+        add_names = WithPlugins("metric_names", {})[tracker.names] if tracker.names else None
         with _OPEN[tracker.use](run, tracker.project) as write:
-            for step, values in lines:
+            for step, values in steps:
                 try:
-                    write(step, named(step, values) if named else values)
+                    write(step, add_names(step, values) if add_names else values)
                 except Exception as error:  # its server may come back
                     warn(error)
     except (Exception, SystemExit) as error:

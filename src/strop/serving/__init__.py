@@ -1,1 +1,1 @@
-"""What strop offers over HTTP."""
+"""strop's HTTP servers: the agent server (`strop serve`), the tool server and the viewer."""

@@ -1,4 +1,4 @@
-"""`strop serve`: each request is an episode of the recipe's agent, whose tools run here."""
+"""The server of `strop serve`: each chat request is one episode of the recipe's agent, whose tools run here."""
 
 import itertools
 import logging
@@ -26,11 +26,11 @@ from strop.serving.live import Live
 
 log = logging.getLogger(__name__)
 
-_CUTS = ("max_tokens", "max_context", "max_turns")
+_LIMIT_STOP_REASONS = ("max_tokens", "max_context", "max_turns")
 
 
 def for_serving(recipe: Recipe) -> Recipe:
-    """On this machine, with nothing to grade, and with a real user."""
+    """Return the recipe as it is served: without its cluster, its rewards and its simulated user."""
     if recipe.agent.use == "outside":
         raise InputError("agent: an outside agent cannot be served. To serve the model, add agent=null.")
     if recipe.eval.endpoint:
@@ -39,11 +39,19 @@ def for_serving(recipe: Recipe) -> Recipe:
 
 
 class AgentServer:
+    """Answers requests in OpenAI's and Anthropic's chat APIs by playing an episode for each.
+
+    `strop.apis` handles the protocols, and calls `answer`. `name` is the model's name that clients see.
+    """
+
     ignored: Collection[str] = ()
 
     def __init__(self, plan: Plan, sampler: Generator, listener: Listener, name: str) -> None:
-        self.name, self._plan, self._sampler, self._listener = name, plan, sampler, listener
-        self._numbers = itertools.count(1)
+        self.name = name
+        self._plan = plan
+        self._sampler = sampler
+        self._listener = listener
+        self._request_numbers = itertools.count(1)
 
     @property
     def memory(self) -> Memory:
@@ -51,12 +59,16 @@ class AgentServer:
         return {}
 
     async def app(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Handle one HTTP request. This is the ASGI application."""
         await Exchange(scope, receive, send).handle(self._route)
 
     async def answer(self, question: Question, show: Show | None) -> Answer:
-        plan, rules = self._plan, self._rules(question)
+        """Play an episode, and return its last reply. For a streaming request, `show` gets the text as it comes."""
+        plan = self._plan
+        rules = self._rules(question)
         try:
-            episode = begun(task := self._task(question))
+            task = self._task(question)
+            episode = begun(task)
             is_plain = plan.recipe.agent.is_built_in and not plan.runner.toolbox.chosen(task.tools)
             sampler = Live(self._sampler, episode, plan.prompts.chat, show, is_plain) if show else self._sampler
             await plan.runner.play(sampler, episode, task, rules)
@@ -80,38 +92,49 @@ class AgentServer:
         await exchange.converse(self, exchange.path)
 
     def _rules(self, question: Question) -> Rules:
+        """Return the limits and sampling settings of evaluation, with what the request changes of them."""
         if question.tools or question.calls != "any":
             raise Unsupported("tools", "this agent has its own, and runs them on the server")
         if question.stop:
             raise Unsupported("stop", "it could cut the agent's calls short")
-        rules, sampling = self._plan.eval_rules, dict(question.sampling)
-        seed, most = sampling.pop("seed", secrets.token_hex()), rules.params.max_tokens
-        params = replace(rules.params, max_tokens=min(question.max_tokens or most, most), **sampling)
+        rules = self._plan.eval_rules
+        sampling = dict(question.sampling)
+        seed = sampling.pop("seed", secrets.token_hex())
+        limit = rules.params.max_tokens
+        params = replace(rules.params, max_tokens=min(question.max_tokens or limit, limit), **sampling)
         return replace(rules, params=params).reseeded("serve", seed)
 
     def _task(self, question: Question) -> Task:
-        data, toolbox, messages = self._plan.data, self._plan.runner.toolbox, question.messages
+        """Make a task of the request, as if its messages and its `task` field were a row of the recipe's data."""
+        data = self._plan.data
+        toolbox = self._plan.runner.toolbox
+        messages = question.messages
         is_bare = len(messages) == 1 and messages[0]["role"] == "user" and not images_of(messages[0])
-        row = plain_row(question.task or {}) | {data.prompt_field: messages[0]["content"] if is_bare else messages}
-        task = task_of(row, f"request {next(self._numbers)}", data)
-        task = replace(task, tools=toolbox.for_row(row, task.tools)) if question.task else task
+        prompt = messages[0]["content"] if is_bare else messages
+        row = plain_row(question.task or {}) | {data.prompt_field: prompt}
+        task = task_of(row, f"request {next(self._request_numbers)}", data)
+        if question.task:
+            task = replace(task, tools=toolbox.for_row(row, task.tools))
         toolbox.check_row(row, toolbox.chosen(task.tools))
         return task
 
 
 def _answer(episode: Episode) -> Answer:
-    whole = {
+    record = {
         "messages": episode.messages,
         "calls": list(map(asdict, episode.calls)),
         "stop_reason": episode.stop_reason,
     }
     message = {"role": "assistant", "content": episode.reply}
-    last = next(each for each in reversed(episode.messages) if each["role"] == "assistant")
+    last_turn = next(turn for turn in reversed(episode.messages) if turn["role"] == "assistant")
+    if "reasoning_content" in last_turn:
+        message["reasoning_content"] = last_turn["reasoning_content"]
+    context_tokens = sum(len(segment.ids) for segment in episode.segments) - episode.sampled_tokens
     return Answer(
-        message | {key: last[key] for key in last.keys() & {"reasoning_content"}},
+        message,
         episode.reply,
-        sum(len(segment.ids) for segment in episode.segments) - episode.sampled_tokens,
+        context_tokens,
         episode.sampled_tokens,
-        episode.stop_reason if episode.stop_reason in _CUTS else None,  # type: ignore[arg-type]
-        extra={"episode": whole},
+        episode.stop_reason if episode.stop_reason in _LIMIT_STOP_REASONS else None,  # type: ignore[arg-type]
+        extra={"episode": record},
     )

@@ -1,4 +1,4 @@
-"""The commands that serve until they are stopped."""
+"""The commands that run a server until they are stopped: `strop serve`, `strop view` and `strop tools serve`."""
 
 import asyncio
 import contextlib
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 
 def serve_agent(recipe: Recipe, run: RunFolder | None, step: int | None, host: str, port: int) -> None:
+    """Serve the recipe's agent, with the weights of the run's checkpoint if there is a run."""
+    # These import torch, which the other two commands do without.
     from strop.runtime.build import build
     from strop.runtime.resume import resolve_trained
     from strop.runtime.session import launching, run_with, terminal
@@ -33,24 +35,25 @@ def serve_agent(recipe: Recipe, run: RunFolder | None, step: int | None, host: s
             log.info("This is the recipe's model. For the trained one, serve the run folder %s", recipe.output)
         with launching(plan.recipe) as launch, launch(plan) as launcher:
             parts = build(plan, launcher, checkpoint)
-            server = AgentServer(
-                plan, parts.sampler, listener, (run.path if run else Path(recipe.output)).resolve().name
-            )
+            folder = run.path if run else Path(recipe.output)
+            server = AgentServer(plan, parts.sampler, listener, name=folder.resolve().name)
 
             async def serve() -> None:
                 await parts.sampler.sync_weights(0)
-                what = checkpoint.model if checkpoint else plan.model.path
-                await _serve(listener, server.app, f"Serving {what} at {listener.url}/v1", guarded=False)
+                weights = checkpoint.model if checkpoint else plan.model.path
+                await _serve(listener, server.app, f"Serving {weights} at {listener.url}/v1", guarded=False)
 
             run_with(parts, serve)
 
 
 def view(runs: Sequence[Path], host: str, port: int) -> None:
+    """Serve the viewer for these run folders."""
     with Display().open(), _listening(host, port) as listener, contextlib.closing(Viewer(runs)) as viewer:
         stopping.run(_serve(listener, viewer.app, f"Showing {', '.join(viewer.names)} at {listener.url}"))
 
 
 def serve_tools(names: Sequence[str], overrides: Sequence[str], host: str, port: int) -> None:
+    """Serve the named tools, or those of one YAML file."""
     settings = _tool_settings(names, overrides)
     with Display().open(), _listening(host, port) as listener:
         server = ToolServer(settings)
@@ -64,11 +67,13 @@ def serve_tools(names: Sequence[str], overrides: Sequence[str], host: str, port:
 
 @contextlib.contextmanager
 def _listening(host: str, port: int) -> Iterator[Listener]:
+    """Bind the port. Being stopped by a signal is how a server ends, so inside the block that is no error."""
     with contextlib.suppress(stopping.Stopped), contextlib.closing(Listener(host, port)) as listener:
         yield listener
 
 
 async def _serve(listener: Listener, app: ASGIApp, announcement: str, guarded: bool = True) -> None:
+    """Serve until cancelled. An app that is not `guarded` must itself ask the listener which callers to refuse."""
     async with listener.serving(app, guarded):
         print(announcement, flush=True)
         await asyncio.Future()
@@ -80,6 +85,7 @@ def _tool_settings(names: Sequence[str], overrides: Sequence[str]) -> ToolServer
     if len(names) > 1:
         raise InputError("Give either the names of tools, or one YAML file.")
     path, values, node = recipe_files.read(names[0])
+    # A whole recipe will do, so its keys that are only for training are passed over.
     for_training = Recipe.model_fields.keys() - ToolServerSettings.model_fields.keys()
-    own = {key: value for key, value in values.items() if key not in for_training}
-    return recipe_files.overridden(ToolServerSettings, own, overrides, path, node)
+    for_server = {key: value for key, value in values.items() if key not in for_training}
+    return recipe_files.overridden(ToolServerSettings, for_server, overrides, path, node)

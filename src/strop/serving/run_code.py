@@ -1,4 +1,4 @@
-"""SandboxFusion's `/run_code`, on our own sandbox."""
+"""The tool server's route `/run_code`: SandboxFusion's protocol, on strop's own sandbox."""
 
 import base64
 import contextlib
@@ -15,6 +15,8 @@ _MAX_TIMEOUT_S = 600
 
 
 class RunCode(BaseModel):
+    """The body of a request to `/run_code`, with SandboxFusion's field names."""
+
     code: str
     language: Literal["python", "bash"]
     stdin: str | None = None
@@ -24,39 +26,58 @@ class RunCode(BaseModel):
     fetch_files: list[str] = Field(default_factory=list)
 
 
-async def run_code(asked: RunCode, sandboxes: Sandboxes, max_memory_mb: int) -> dict[str, Any]:
-    memory_mb = min(asked.memory_limit_mb, max_memory_mb) if asked.memory_limit_mb > 0 else max_memory_mb
-    limits = asked.run_timeout, memory_mb, _MAX_OUTPUT_BYTES
-    program = Program(asked.code, asked.language, asked.stdin or "", False, False, *limits)
-    answer: dict[str, Any] = {"message": "", "compile_result": None, "run_result": None, "executor_pod_name": None}
+async def run_code(body: RunCode, sandboxes: Sandboxes, max_memory_mb: int) -> dict[str, Any]:
+    """Run the code, and return SandboxFusion's response. A request can lower the memory limit but not raise it."""
+    program = Program(
+        body.code,
+        body.language,
+        stdin=body.stdin or "",
+        timeout_s=body.run_timeout,
+        max_memory_mb=min(body.memory_limit_mb, max_memory_mb) if body.memory_limit_mb > 0 else max_memory_mb,
+        max_output_bytes=_MAX_OUTPUT_BYTES,
+    )
+    response: dict[str, Any] = {"message": "", "compile_result": None, "run_result": None, "executor_pod_name": None}
+    files: dict[str, str] = {}
     try:
         # Input may be a task's hidden tests, which must not stay in the memory of a sandbox that is used again.
-        if asked.stdin or asked.files or asked.fetch_files:
+        if body.stdin or body.files or body.fetch_files:
             async with sandboxes.fresh() as sandbox:
-                done, files = await _with_files(asked, program, sandbox)
+                execution, files = await _run_with_files(body, program, sandbox)
         else:
-            done, files = await sandboxes.run(program), {}
+            execution = await sandboxes.run(program)
     except (Outage, FileError) as error:
-        return answer | {"status": "SandboxError", "message": str(error), "files": {}}
-    is_late = done.stopped_by == "time"
-    stopped = {None: "", "time": "", "memory": "\nMemoryError"}.get(
-        done.stopped_by, f"\nPast the limit on {done.limit}."
-    )
-    result = {
-        "status": "TimeLimitExceeded" if is_late else "Finished",
-        "execution_time": done.seconds,
-        "return_code": None if is_late else done.exit_code or int(not done.ok),
-        "stdout": done.stdout,
-        "stderr": done.stderr + stopped,
+        return response | {"status": "SandboxError", "message": str(error), "files": {}}
+    status = "Success" if execution.ok else "Failed"
+    return response | {"status": status, "run_result": _run_result(execution), "files": files}
+
+
+def _run_result(execution: Execution) -> dict[str, Any]:
+    timed_out = execution.stopped_by == "time"
+    return_code = execution.exit_code
+    if not return_code:  # a program that a limit stopped must not look as if it had succeeded
+        return_code = 0 if execution.ok else 1
+    stderr = execution.stderr
+    if execution.stopped_by == "memory":
+        stderr += "\nMemoryError"
+    elif execution.stopped_by and not timed_out:
+        stderr += f"\nPast the limit on {execution.limit}."
+    return {
+        "status": "TimeLimitExceeded" if timed_out else "Finished",
+        "execution_time": execution.seconds,
+        "return_code": None if timed_out else return_code,
+        "stdout": execution.stdout,
+        "stderr": stderr,
     }
-    return answer | {"status": "Success" if done.ok else "Failed", "run_result": result, "files": files}
 
 
-async def _with_files(asked: RunCode, program: Program, sandbox: Sandbox) -> tuple[Execution, dict[str, str]]:
-    if given := {path: data for path, data in asked.files.items() if data is not None}:
-        await sandbox.write(given)
-    done, files = await sandbox.run(program), {}
-    for path in asked.fetch_files:
+async def _run_with_files(body: RunCode, program: Program, sandbox: Sandbox) -> tuple[Execution, dict[str, str]]:
+    """Write the request's files, run the program, and return its execution and the fetched files in base64."""
+    inputs = {path: data for path, data in body.files.items() if data is not None}
+    if inputs:
+        await sandbox.write(inputs)
+    execution = await sandbox.run(program)
+    fetched = {}
+    for path in body.fetch_files:
         with contextlib.suppress(FileError):  # the protocol leaves a missing file out
-            files[path] = base64.b64encode(await sandbox.read(path)).decode()
-    return done, files
+            fetched[path] = base64.b64encode(await sandbox.read(path)).decode()
+    return execution, fetched

@@ -1,4 +1,4 @@
-"""Writes the recipe, and says what became of each key."""
+"""The command `strop import-verl`: it writes the recipe, and reports what became of each of verl's keys."""
 
 import os
 from collections import Counter
@@ -9,8 +9,8 @@ from typing import Any
 import yaml
 
 from strop.compat.importing.keys import Keys
-from strop.compat.importing.launch import of_overrides, of_script
-from strop.compat.importing.recipe import recipe
+from strop.compat.importing.launch import from_overrides, from_script
+from strop.compat.importing.recipe import make_recipe
 from strop.config import recipe_files
 from strop.config.recipe import Recipe
 from strop.durable import write_text
@@ -18,22 +18,27 @@ from strop.errors import InputError, shorten
 from strop.reporting.terminal import printable
 
 _WIDTH = 120
+_REPORT_ORDER = ("mapped", "not needed", "unsupported", "UNSUPPORTED")
 
 
 def import_verl(words: Sequence[str], output: Path, accepts_unsupported: bool) -> None:
-    """`words` are a script and its arguments, or overrides."""
+    """Write a recipe to `output`. `words` are a launch script and its arguments, or Hydra overrides alone.
+
+    If a key that changes what is learned cannot be mapped, nothing is written unless `accepts_unsupported`.
+    """
     if output.exists():
         raise InputError(f"{output} exists already. Choose a new name, or remove it.")
     has_script = "=" not in words[0] or Path(words[0]).is_file()
-    launch = of_script(Path(words[0]), words[1:]) if has_script else of_overrides(words)
-    keys, folder = Keys(launch.values), output.resolve().parent
+    launch = from_script(Path(words[0]), words[1:]) if has_script else from_overrides(words)
+    keys = Keys(launch.values)
+    folder = output.resolve().parent
     try:
-        made = _plain(recipe(keys, launch), folder)
+        recipe = _with_paths_as_text(make_recipe(keys, launch), folder)
     except InputError as error:
         is_in_script = has_script and str(error).startswith("line ")
         raise InputError(f"{Path(words[0]).name} {error}" if is_in_script else str(error)) from None
     report = keys.report()
-    for key, value, verdict in sorted(report, key=lambda each: each[2].kind.swapcase()):
+    for key, value, verdict in sorted(report, key=lambda entry: _REPORT_ORDER.index(entry[2].kind)):
         print(printable(f"{verdict.kind:12} {key}={shorten(value, 40)}: {verdict.text}"))
     left_out = [key for key, _, verdict in report if verdict.kind == "UNSUPPORTED"]
     if left_out and not accepts_unsupported:
@@ -42,9 +47,9 @@ def import_verl(words: Sequence[str], output: Path, accepts_unsupported: bool) -
             "Change them, or add --accept-unsupported."
         )
     text = "".join(f"# Left out, though it changes what is learned: {key}\n" for key in left_out)
-    text += "".join(_section(key, value) for key, value in made.items())
+    text += "".join(_section_as_yaml(key, value) for key, value in recipe.items())
     try:
-        recipe_files.validate(Recipe, made, folder)
+        recipe_files.validate(Recipe, recipe, folder)
     except InputError as error:
         raise InputError(f"No recipe was written, since strop would refuse it:\n{error}") from None
     write_text(output, text)
@@ -53,28 +58,33 @@ def import_verl(words: Sequence[str], output: Path, accepts_unsupported: bool) -
     print(f"\nWrote {output}: {summary}. Next:\n  strop check {output}")
 
 
-def _plain(value: Any, folder: Path) -> Any:
-    """Paths near the recipe are relative to it, so that the project can move."""
+def _with_paths_as_text(value: Any, folder: Path) -> Any:
+    """Turn every Path into text. Those under the recipe's folder become relative, so that the project can move."""
     if isinstance(value, dict):
-        return {key: _plain(each, folder) for key, each in value.items()}
+        return {key: _with_paths_as_text(item, folder) for key, item in value.items()}
     if isinstance(value, list):
-        return [_plain(each, folder) for each in value]
+        return [_with_paths_as_text(item, folder) for item in value]
     if isinstance(value, Path):
         return os.path.join(".", value.relative_to(folder)) if value.is_relative_to(folder) else str(value)
     return value
 
 
-def _section(key: str, value: Any) -> str:
-    """On one line if it fits, and else on few."""
-
-    def flow(each: Any, width: int) -> str:
-        return yaml.safe_dump([each], default_flow_style=True, sort_keys=False, width=width, allow_unicode=True)[1:-2]
-
-    if len(line := f"{key}: {flow(value, 10**6)}") <= _WIDTH or not isinstance(value, dict):
+def _section_as_yaml(key: str, value: Any) -> str:
+    """Return a top-level key in YAML's flow style: on one line if it fits, and else wrapped between its own keys."""
+    line = f"{key}: {_on_one_line(value)}"
+    if len(line) <= _WIDTH or not isinstance(value, dict):
         return line + "\n"
-    lines = [f"{key}: {{"]
-    for pair in (f"{name}: {flow(each, 10**6)}, " for name, each in value.items()):
-        if len(lines[-1] + pair) > _WIDTH and not lines[-1].endswith("{"):
-            lines.append(" " * (len(key) + 3))
+    opening = f"{key}: {{"
+    lines = [opening]
+    for name, item in value.items():
+        pair = f"{name}: {_on_one_line(item)}, "
+        if len(lines[-1] + pair) > _WIDTH and lines[-1] != opening:
+            lines.append(" " * len(opening))
         lines[-1] += pair
     return "\n".join(map(str.rstrip, lines)).removesuffix(",") + "}\n"
+
+
+def _on_one_line(value: Any) -> str:
+    # It is dumped inside a list, since YAML would follow a bare scalar with an end-of-document marker.
+    in_list = yaml.safe_dump([value], default_flow_style=True, sort_keys=False, width=10**6, allow_unicode=True)
+    return in_list.removeprefix("[").removesuffix("]\n")

@@ -1,4 +1,4 @@
-"""Bash's `[ ... ]` and `[[ ... ]]`, as far as they look only at text."""
+"""Evaluates bash's `[ ... ]` and `[[ ... ]]`, as far as they look only at text."""
 
 import fnmatch
 import operator
@@ -6,32 +6,49 @@ import re
 
 from tree_sitter import Node
 
-from strop.compat.importing.words import Words, as_if_empty, text_of, why_unknown
+from strop.compat.importing.syntax import text_of
+from strop.compat.importing.unknowns import unset_as_empty, why_unknown
+from strop.compat.importing.words import Expander
 
 _COMPARISONS = {f"-{name}": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_INTEGER = re.compile(r"-?\d+")
 
 Status = bool | None
 """Whether a command succeeds. None if only running it would tell."""
 
 
-def holds(node: Node, expander: Words) -> Status:
-    kinds = [text_of(each) for each in node.children]
+def negated(status: Status) -> Status:
+    """Return the status after bash's `!`. One that is unknown stays so."""
+    return None if status is None else not status
+
+
+def holds(node: Node, expander: Expander) -> Status:
+    """Return whether the expression between the brackets is true, or None if that is unknown."""
+    tokens = [text_of(child) for child in node.children]
     if node.type == "parenthesized_expression":
         return holds(node.named_children[0], expander)
-    if node.type == "unary_expression" and kinds[0] == "!":
-        return None if (status := holds(node.children[1], expander)) is None else not status
-    if node.type == "binary_expression" and kinds[1] in ("&&", "||", "-a", "-o"):
-        statuses, decisive = [holds(each, expander) for each in node.children[::2]], kinds[1] in ("||", "-o")
-        return decisive if decisive in statuses else None if None in statuses else not decisive
-    is_plain = not node.type.endswith("_expression")
-    words = [as_if_empty(expander.whole(each)) for each in ([node] if is_plain else node.children)]
-    match [] if any(map(why_unknown, words)) else words:
+    if node.type == "unary_expression" and tokens[0] == "!":
+        return negated(holds(node.children[1], expander))
+    if node.type == "binary_expression" and tokens[1] in ("&&", "||", "-a", "-o"):
+        statuses = [holds(operand, expander) for operand in node.children[::2]]
+        decisive = tokens[1] in ("||", "-o")  # one true operand decides an `or`, and one false operand an `and`
+        if decisive in statuses:
+            return decisive
+        return None if None in statuses else not decisive
+    parts = node.children if node.type.endswith("_expression") else [node]
+    words = [unset_as_empty(expander.expand(part)) for part in parts]
+    return None if any(map(why_unknown, words)) else _test(words)
+
+
+def _test(words: list[str]) -> Status:
+    match words:
         case [value] | ["-n", value]:
             return bool(value)
         case ["-z", value]:
             return not value
-        case [value, "=" | "==" | "!=" as how, pattern]:
-            return (value == pattern or fnmatch.fnmatchcase(value, pattern)) != (how == "!=")
-        case [one, how, other] if how in _COMPARISONS and all(re.fullmatch(r"-?\d+", each) for each in (one, other)):
-            return bool(_COMPARISONS[how](int(one), int(other)))
-    return None  # such as whether a file is there, which must not matter
+        case [value, "=" | "==" | "!=" as sign, pattern]:
+            matches = value == pattern or fnmatch.fnmatchcase(value, pattern)
+            return not matches if sign == "!=" else matches
+        case [left, sign, right] if sign in _COMPARISONS and _INTEGER.fullmatch(left) and _INTEGER.fullmatch(right):
+            return bool(_COMPARISONS[sign](int(left), int(right)))
+    return None  # such as whether a file exists, on which the recipe must not depend

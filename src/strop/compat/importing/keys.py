@@ -1,15 +1,20 @@
-"""Keeps account of verl's keys: each is mapped, is not needed, or is unsupported."""
+"""Records what the importer does with each of verl's keys: it is mapped, is not needed, or is unsupported.
+
+Throughout the importer, `A.` at the start of a key is short for `actor_rollout_ref.`.
+"""
 
 import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from strop.compat.importing.words import readable, why_unknown
+from strop.compat.importing.unknowns import readable, why_unknown
 from strop.errors import InputError, shorten
 
 _PREFIX = "actor_rollout_ref."
+_REFERENCE = re.compile(r"\$\{([\w.]+)\}")
+_MAX_REFERENCE_DEPTH = 9
 
-# Keys that we lack, with the values at which they do nothing. `A.` stands for the prefix above.
+# Patterns of keys that strop lacks, with the values at which they do nothing in verl.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     r".*(dropout|pdrop|loss_coeff|min_lr_ratio|freeze_vision_tower|ignore_eos|use_pf_ppo)|A\.actor\.shuffle": (0,),
     r"critic\.optim\.lr_warmup_steps_ratio": (0,),
@@ -18,7 +23,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     r".*router_replay\.mode": ("R3",),
     r".*lora_adapter_path|.*override_optimizer_config\.(?!.*(offload|precision|overlap)).*": (),
 }
-# The first that matches counts.
+# Patterns of keys that do not change what is learned, with the reason to report. The first that matches counts.
 _NOT_NEEDED = {
     r"A\.rollout\.name": "the embedded sampler draws from the same distribution. `sampler: vllm` or `sglang` keeps it",
     r".*(micro_batch_size|max_token_len|use_dynamic_bsz|balance_batch|use_remove_padding|val_batch_size|pad_mode).*": (
@@ -65,85 +70,118 @@ _NOT_NEEDED = {
 
 @dataclass(frozen=True)
 class Verdict:
+    """What became of one of verl's keys."""
+
     kind: Literal["mapped", "not needed", "unsupported", "UNSUPPORTED"]
-    """In capitals, it changes what is learned."""
+    """`UNSUPPORTED`, in capitals, means that leaving the key out changes what is learned."""
     text: str
+    """The recipe key that it is mapped to, or the reason why it is not mapped."""
 
 
 _UNKNOWN = Verdict("UNSUPPORTED", "strop has nothing like it, or does not know it")
 
 
 class Keys:
+    """The keys that a launch gives verl, and the verdict on each.
+
+    The code that makes the recipe reads values with `take`, and rules on other keys with `idle`, `lacking` and `only`.
+    A key that it never mentions is looked up in this module's tables, and is UNSUPPORTED if it is not there, so that
+    nothing is dropped silently.
+    """
+
     def __init__(self, values: dict[str, Any]) -> None:
-        self._values = {key.replace(_PREFIX, "A.", 1): value for key, value in values.items()}
+        self._values = {_abbreviated(key): value for key, value in values.items()}
         self._verdicts: dict[str, Verdict] = {}
 
     def __contains__(self, key: str) -> bool:
         return self._values.get(key) is not None
 
     def under(self, prefix: str) -> list[str]:
+        """Return the given keys that start with `prefix`."""
         return [key for key in self._values if key.startswith(prefix)]
 
     def first(self, *keys: str) -> str:
-        """Of the names that a key has had."""
+        """Of the names that one key has in verl's versions, return the first that is given, or else the first."""
         return next((key for key in keys if key in self), keys[0])
 
     def is_known(self, key: str) -> bool:
+        """Return whether the key's value can be told without running the script."""
         return not why_unknown(str(self._values.get(key)))
 
     def peek(self, key: str, default: Any = None, depth: int = 0) -> Any:
-        if (value := self._values.get(key)) is None:
+        """Return the key's value, with references to other keys resolved, and record no verdict.
+
+        It is an InputError if the value is unknown, or if the default is a number and the value is not.
+        """
+        value = self._values.get(key)
+        if value is None:
             return default
-        if why := why_unknown(value if isinstance(value, str) else ""):
-            raise InputError(f"{why}, and {_long(key)} needs it")
-        if isinstance(value, str) and (others := re.findall(r"\$\{([\w.]+)\}", value)):
-            found = {each: depth < 9 and self.peek(each.replace(_PREFIX, "A.", 1), None, depth + 1) for each in others}
-            if missing := [each for each in others if not found[each]]:
-                raise InputError(f"{_long(key)} refers to {missing[0]}, which is not given")
-            whole = found[others[0]] if value == f"${{{others[0]}}}" else None
-            value = whole or re.sub(r"\$\{([\w.]+)\}", lambda each: str(found[each[1]]), value)
+        if isinstance(value, str):
+            if why := why_unknown(value):
+                raise InputError(f"{why}, and {_in_full(key)} needs it")
+            value = self._interpolated(key, value, depth)
         if "${" in str(value):
-            raise InputError(f"{_long(key)}={shorten(str(value), 60)} is not understood")
-        is_number = isinstance(default, int | float)
-        if is_number and not isinstance(value, int | float):
-            raise InputError(f"{_long(key)} is {shorten(repr(value), 60)}, and not like its default, {default}")
+            raise InputError(f"{_in_full(key)}={shorten(str(value), 60)} is not understood")
+        if isinstance(default, int | float) and not isinstance(value, int | float):
+            raise InputError(f"{_in_full(key)} is {shorten(repr(value), 60)}, and not like its default, {default}")
         return value
 
     def take(self, key: str, default: Any, to: str) -> Any:
-        self._note(Verdict("mapped", to), key)
+        """Return the key's value as `peek` does, and record that it is mapped to the recipe key `to`."""
+        self._verdicts[key] = Verdict("mapped", to)
         return self.peek(key, default)
 
     def idle(self, why: str, *keys: str) -> None:
-        self._note(Verdict("not needed", why), *(key for key in keys if key not in self._verdicts))
+        """Record that the keys are not needed. Those that have a verdict already keep it."""
+        for key in keys:
+            self._verdicts.setdefault(key, Verdict("not needed", why))
 
     def lacking(self, why: str, *keys: str, matters: bool = True) -> None:
-        self._note(Verdict("UNSUPPORTED" if matters else "unsupported", why), *keys)
+        """Record that the keys are unsupported. `matters` says whether that changes what is learned."""
+        for key in keys:
+            self._verdicts[key] = Verdict("UNSUPPORTED" if matters else "unsupported", why)
 
     def only(self, key: str, neutral: Any, why: str, matters: bool = True) -> None:
-        """A key that we lack, unless it has the value at which it does nothing."""
+        """Record that the key is unsupported, unless it has the `neutral` value, at which strop does the same."""
         if self.peek(key) in (None, neutral):
-            return self.idle("strop does the same", key)
-        self.lacking(why, key, matters=matters)
+            self.idle("strop does the same", key)
+        else:
+            self.lacking(why, key, matters=matters)
 
     def report(self) -> list[tuple[str, str, Verdict]]:
-        return [(_long(key), readable(str(value)), self._verdict(key)) for key, value in self._values.items()]
+        """Return each given key's full name, its value as text, and its verdict."""
+        return [(_in_full(key), readable(str(value)), self._verdict(key)) for key, value in self._values.items()]
 
-    def _note(self, verdict: Verdict, *keys: str) -> None:
-        self._verdicts |= dict.fromkeys(keys, verdict)
+    def _interpolated(self, key: str, text: str, depth: int) -> Any:
+        """Resolve OmegaConf's `${other.key}`. A value that is one such reference and no more keeps the other's type."""
+        values = {}
+        for name in _REFERENCE.findall(text):
+            values[name] = self.peek(_abbreviated(name), None, depth + 1) if depth < _MAX_REFERENCE_DEPTH else None
+        for name, value in values.items():
+            if not value:
+                raise InputError(f"{_in_full(key)} refers to {name}, which is not given")
+        if whole := _REFERENCE.fullmatch(text):
+            return values[whole[1]]
+        return _REFERENCE.sub(lambda reference: str(values[reference[1]]), text)
 
     def _verdict(self, key: str) -> Verdict:
         if key in self._verdicts:
             return self._verdicts[key]
-        for pattern, neutral in _NEUTRAL.items():
+        for pattern, neutral_values in _NEUTRAL.items():
             if re.fullmatch(pattern, key):
-                is_idle = self._values[key] in (None, *neutral)
-                return Verdict("not needed", "strop does the same") if is_idle else _UNKNOWN
-        if why := next((why for pattern, why in _NOT_NEEDED.items() if re.fullmatch(pattern, key)), None):
-            return Verdict("not needed", why)
+                is_neutral = self._values[key] in (None, *neutral_values)
+                return Verdict("not needed", "strop does the same") if is_neutral else _UNKNOWN
+        for pattern, why in _NOT_NEEDED.items():
+            if re.fullmatch(pattern, key):
+                return Verdict("not needed", why)
         if self._values[key] is None:
             return Verdict("not needed", "it is null")
         return _UNKNOWN
 
 
-def _long(key: str) -> str:
+def _abbreviated(key: str) -> str:
+    return key.replace(_PREFIX, "A.", 1)
+
+
+def _in_full(key: str) -> str:
     return re.sub(r"^A\.", _PREFIX, key)

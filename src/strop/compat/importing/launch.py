@@ -1,5 +1,6 @@
-"""What a launch script, or a list of overrides, tells verl's trainer."""
+"""Finds the Hydra overrides that a launch script gives verl's trainer, and reads their values as Hydra would."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,9 +9,9 @@ from typing import Any
 
 import yaml
 
-from strop.compat.configs import from_the_environment, read_yaml
+from strop.compat.configs import expand_environment, read_yaml
 from strop.compat.importing.shell import Command, Script
-from strop.compat.importing.words import readable, why_unknown
+from strop.compat.importing.unknowns import readable, why_unknown
 from strop.errors import InputError, shorten
 
 _TRAINER = re.compile(r"(^|[./])(\w*main(_\w+)?|\w*sft_trainer\w*)(\.py)?$")
@@ -20,87 +21,136 @@ _STOCK_CONFIG = re.compile(r"(\w*_)?(ppo|sft|dapo)(_\w+)?_trainer\w*(\.yaml)?")
 
 @dataclass
 class Launch:
+    """One start of verl's trainer: its configuration, and what else the launch script says about the run."""
+
     values: dict[str, Any]
-    """By dotted key."""
+    """The values that are given, by dotted key. verl's defaults are not among them."""
     trainer: str = ""
+    """The trainer's module or file, such as `verl.trainer.main_ppo`."""
     folder: Path = field(default_factory=Path.cwd)
+    """The script's working directory."""
     tool_types: list[str] = field(default_factory=list)
-    """Those of the VerlTool server that the script starts."""
+    """The `--tool_type`s of the VerlTool server that the script starts."""
     files: dict[str, str] = field(default_factory=dict)
+    """The text of each file that the script would write, by its name."""
+
+    def locate(self, path: Any) -> Path:
+        """Return a path in the configuration as an absolute one."""
+        return Path(os.path.normpath(self.folder / os.path.expanduser(str(path))))
 
 
-def of_overrides(words: Sequence[str], where: str = "") -> Launch:
-    return Launch(_values(words, Path.cwd(), where))
+def from_overrides(words: Sequence[str]) -> Launch:
+    """Return the launch for overrides that are given without a script."""
+    return Launch(_read_arguments(words, Path.cwd(), where=""))
 
 
-def of_script(path: Path, arguments: Sequence[str]) -> Launch:
+def from_script(path: Path, arguments: Sequence[str]) -> Launch:
+    """Return the script's launch, or raise an InputError unless it certainly starts exactly one trainer."""
     script = Script(path, arguments)
-    launches = [(each, start) for each in script.commands if (start := _start(each))]
-    launches = [each for each in launches if any(map(_OVERRIDE.match, each[0].words[each[1] :]))] or launches
-    if not launches:
-        cause = f" line {script.exit_line}: it exits before it starts" if script.exit_line else ": it does not start"
-        raise InputError(f"{path.name}{cause} a trainer, such as `python -m verl.trainer.main_ppo`")
-    (command, start), where = launches[0], f"{path.name} line {launches[0][0].line}: "
-    if len(launches) > 1:
-        raise InputError(f"{path.name} line {launches[1][0].line}: it starts a second trainer, and a recipe is one run")
+    command, start = _trainer_command(script, path.name)
+    where = f"{path.name} line {command.line}: "
     if command.doubt:
         raise InputError(f"{where}whether the trainer starts is not known ({command.doubt})")
-    served = [" ".join(each.words) for each in script.commands if "verl_tool.servers.serve" in each.words]
-    types = [
-        name for each in served for names in re.findall(r"--tool_type[ =](\S+)", each) for name in names.split(",")
-    ]
-    values = _values(command.words[start:], folder := Path(script.folder), where)
-    ranks = dict(re.findall(r"--(nnodes|nproc.per.node)[= ](\d+)\b", " ".join(command.words[:start])))
-    values = {
-        f"trainer.{'nnodes' if key == 'nnodes' else 'n_gpus_per_node'}": int(ranks[key]) for key in ranks
-    } | values
-    return Launch(values, command.words[start - 1], folder, types, script.files)
+    folder = Path(script.folder)
+    values = _torchrun_values(command.words[:start]) | _read_arguments(command.words[start:], folder, where)
+    return Launch(values, command.words[start - 1], folder, _tool_types(script), script.files)
 
 
-def _start(command: Command) -> int | None:
-    """Of the trainer's own arguments."""
-    words = command.words
-    named = (n + 1 for n, word in enumerate(words) if n and _TRAINER.search(word) and "=" not in word)
-    return next((n for n in named if words[n - 2] == "-m" or words[n - 1].endswith(".py")), None)
+def _trainer_command(script: Script, name: str) -> tuple[Command, int]:
+    """Return the command that starts the trainer, and the index of the trainer's first argument in its words."""
+    candidates = []
+    with_overrides = []
+    for command in script.commands:
+        if start := _first_trainer_argument(command.words):
+            candidates.append((command, start))
+            if any(map(_OVERRIDE.match, command.words[start:])):
+                with_overrides.append((command, start))
+    candidates = with_overrides or candidates  # a `main.py` without overrides may be any other program
+    if not candidates:
+        cause = f" line {script.exit_line}: it exits before it starts" if script.exit_line else ": it does not start"
+        raise InputError(f"{name}{cause} a trainer, such as `python -m verl.trainer.main_ppo`")
+    if len(candidates) > 1:
+        second, _ = candidates[1]
+        raise InputError(f"{name} line {second.line}: it starts a second trainer, and a recipe is one run")
+    return candidates[0]
 
 
-def _values(words: Sequence[str], folder: Path, where: str) -> dict[str, Any]:
-    values, flags, left = dict[str, Any](), {}, iter(words)
-    for word in left:
-        if flag := re.fullmatch(r"--config-(path|dir|name)(?:=(.*))?", word, re.S):
-            flags[flag[1]] = flag[2] or next(left, "")
-        elif override := _OVERRIDE.fullmatch(word):
-            values |= dict(_flat(override[2], _typed(override[3])))
-        elif removed := re.fullmatch(r"~([\w.]+)", word):
-            values[removed[1]] = None
-        else:
-            cause = why_unknown(word) or "it is not key=value"
-            raise InputError(f"{where}the argument {shorten(readable(word), 60)!r} is not understood ({cause})")
-    if name := flags.get("name"):
-        if why := why_unknown("".join(flags.values())):
-            raise InputError(f"{where}its configuration is not known ({why})")
-        file = Path(folder, flags.get("path") or flags.get("dir", ""), name.removesuffix(".yaml") + ".yaml")
-        if not _STOCK_CONFIG.fullmatch(name):
-            own = {key: each for key, each in read_yaml(file).items() if key not in ("hydra", "defaults")}
-            values = dict(_flat("", own)) | values
+def _first_trainer_argument(words: list[str]) -> int | None:
+    for index, word in enumerate(words[1:], start=1):
+        is_program = words[index - 1] == "-m" or word.endswith(".py")
+        if is_program and _TRAINER.search(word) and "=" not in word:
+            return index + 1
+    return None
+
+
+def _torchrun_values(words: Sequence[str]) -> dict[str, Any]:
+    """Return torchrun's numbers of nodes and processes under the keys that verl has for them."""
+    values = {}
+    for flag, count in re.findall(r"--(nnodes|nproc.per.node)[= ](\d+)\b", " ".join(words)):
+        values["trainer.nnodes" if flag == "nnodes" else "trainer.n_gpus_per_node"] = int(count)
     return values
 
 
-def _flat(key: str, value: Any) -> Iterator[tuple[str, Any]]:
+def _tool_types(script: Script) -> list[str]:
+    tool_types = []
+    for command in script.commands:
+        if "verl_tool.servers.serve" in command.words:
+            for names in re.findall(r"--tool_type[ =](\S+)", " ".join(command.words)):
+                tool_types += names.split(",")
+    return tool_types
+
+
+def _read_arguments(words: Sequence[str], folder: Path, where: str) -> dict[str, Any]:
+    """Return the values that Hydra's arguments give, by dotted key. `where` starts every error message."""
+    values: dict[str, Any] = {}
+    config_flags = {}
+    remaining = iter(words)
+    for word in remaining:
+        if flag := re.fullmatch(r"--config-(path|dir|name)(?:=(.*))?", word, re.S):
+            config_flags[flag[1]] = flag[2] or next(remaining, "")
+        elif override := _OVERRIDE.fullmatch(word):
+            values.update(_flattened(override[2], _parse_value(override[3])))
+        elif removal := re.fullmatch(r"~([\w.]+)", word):
+            values[removal[1]] = None
+        else:
+            cause = why_unknown(word) or "it is not key=value"
+            raise InputError(f"{where}the argument {shorten(readable(word), 60)!r} is not understood ({cause})")
+    return _config_file_values(config_flags, folder, where) | values
+
+
+def _config_file_values(flags: dict[str, str], folder: Path, where: str) -> dict[str, Any]:
+    """Return the values in the file that `--config-name` names, unless that is one of verl's own."""
+    name = flags.get("name")
+    if not name:
+        return {}
+    if why := why_unknown("".join(flags.values())):
+        raise InputError(f"{where}its configuration is not known ({why})")
+    if _STOCK_CONFIG.fullmatch(name):
+        return {}
+    file = Path(folder, flags.get("path") or flags.get("dir", ""), name.removesuffix(".yaml") + ".yaml")
+    config = {key: value for key, value in read_yaml(file).items() if key not in ("hydra", "defaults")}
+    return dict(_flattened("", config))
+
+
+def _flattened(key: str, value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict) and value:
-        for name, each in value.items():
-            yield from _flat(f"{key}.{name}".lstrip("."), each)
+        for name, item in value.items():
+            yield from _flattened(f"{key}.{name}".lstrip("."), item)
     else:
         yield key, value
 
 
-def _typed(text: str) -> Any:
-    """As Hydra reads a value."""
-    if why_unknown(text := from_the_environment(text)):
+def _parse_value(text: str) -> Any:
+    """Read the value of an override as Hydra does."""
+    text = expand_environment(text)
+    if why_unknown(text):
         return text
-    if text[:1] in ("[", "{", "'", '"'):
+    if text.startswith(("[", "{", "'", '"')):
+        as_yaml = text
+        if text.startswith("{"):  # YAML needs a space after a key's colon, and Hydra does not
+            as_yaml = re.sub(r"(?<=[{,])(\s*\w+):(?=[^\s/])", r"\1: ", text)
         try:
-            return yaml.safe_load(re.sub(r"(?<=[{,])(\s*\w+):(?=[^\s/])", r"\1: ", text) if text[0] == "{" else text)
+            return yaml.safe_load(as_yaml)
         except yaml.YAMLError:
             raise InputError(f"the value {shorten(text, 80)} is not understood") from None
     if re.fullmatch(r"[-+]?\d[\d_]*", text):

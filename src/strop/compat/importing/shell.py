@@ -1,4 +1,4 @@
-"""Follows a bash script on paper: it notes each command with its arguments, and runs none."""
+"""Interprets a bash script without running anything, to find the commands that it would start and their arguments."""
 
 import contextlib
 import fnmatch
@@ -10,88 +10,109 @@ from pathlib import Path
 
 from tree_sitter import Node
 
-from strop.compat.importing import syntax
-from strop.compat.importing.conditions import Status, holds
-from strop.compat.importing.words import Words, as_if_empty, escapes, text_of, unknown, why_unknown
+from strop.compat.importing import text_commands
+from strop.compat.importing.conditions import Status, holds, negated
+from strop.compat.importing.syntax import line_of, parse_file, text_of
+from strop.compat.importing.unknowns import unknown, unset_as_empty, why_unknown
+from strop.compat.importing.words import Expander
 from strop.errors import InputError, shorten
 
 _MAX_STEPS = 20_000
-_OF_AN_ENVIRONMENT = re.compile(r"activate|conda|bashrc|profile|set_?env")
-_SUCCEED = {"mkdir", "source", "conda", "ray", "set", "ulimit", "pip", "sleep"}
-"""So that what follows them after `&&` is followed."""
+_ENVIRONMENT_SCRIPT = re.compile(r"activate|conda|bashrc|profile|set_?env")
+"""A `source` of such a file only sets up the machine, so the file is not read."""
+_ASSUMED_TO_SUCCEED = {"mkdir", "source", "conda", "ray", "set", "ulimit", "pip", "sleep"}
+"""What follows one of these commands after `&&` counts as reached."""
 
 
 @dataclass(frozen=True)
 class Command:
+    """An external command that the script would start, with its arguments expanded."""
+
     words: list[str]
     line: int
     doubt: str | None
-    """Why it is not known whether it is reached."""
+    """Why it is unknown whether the script reaches the command. None if it certainly does."""
 
 
 class _Exit(Exception):
-    pass
+    """The script has reached an `exit`."""
 
 
 class _Return(Exception):
-    pass
+    """The script has reached a `return`."""
 
 
 class Script:
+    """What a bash script would do with these arguments, in this process's environment and working directory.
+
+    Where only running the script would tell which branch is taken, all are interpreted "in doubt", and what they assign
+    becomes unknown.
+    """
+
     def __init__(self, path: Path, arguments: Sequence[str]) -> None:
         self.commands: list[Command] = []
         self.files: dict[str, str] = {}
-        """What it would have written."""
-        self.folder, self.exit_line = os.getcwd(), 0
+        """The text of each file that the script would write, by its name."""
+        self.folder = os.getcwd()
+        self.exit_line = 0
+        """The line of the `exit` at which the script certainly ends, or 0."""
         self._variables = {name: [value] for name, value in os.environ.items()}
         self._variables |= {"0": [str(path)], "BASH_SOURCE": [str(path)], "@": list(arguments), "PWD": [self.folder]}
-        self._words, self._functions = Words(self._variables, self._output_of), dict[str, Node]()
+        self._expander = Expander(self._variables, self._subshell_output)
+        self._functions: dict[str, Node] = {}
         self._doubt: str | None = None
-        self._output = self._input = ""
+        """Inside a branch that may not be taken, the marker that says why."""
+        self._stdout = self._stdin = ""
         self._steps = 0
         try:
             with contextlib.suppress(_Exit, _Return):
-                self._run(syntax.read(path))
+                self._run(parse_file(path))
         except RecursionError:
             raise InputError(f"{path.name}: it calls itself without end") from None
 
     def _run(self, node: Node) -> Status:
-        if (steps := self._steps + 1) > _MAX_STEPS:
-            raise InputError(f"line {node.start_point.row + 1}: the script goes on for too long")
-        self._steps, parts = steps, [each for each in node.named_children if each.type != "comment"]
+        self._steps += 1
+        if self._steps > _MAX_STEPS:
+            raise InputError(f"line {line_of(node)}: the script goes on for too long")
+        parts = [child for child in node.named_children if child.type != "comment"]
         match node.type:
             case "variable_assignment":
                 self._assign(node)
             case "command":
                 return self._command(node, [])
             case "test_command":
-                return holds(parts[0], self._words) if len(parts) == 1 else None
+                return holds(parts[0], self._expander) if len(parts) == 1 else None
             case "subshell":
-                self._output += self._output_of(node)
+                self._stdout += self._subshell_output(node)
                 return None
             case "compound_statement" if node.children[0].type == "((":
-                self._spoil(node)
-                return None if why_unknown(value := self._words.arithmetic(node)) else value != "0"
+                self._forget_assigned(node)
+                value = self._expander.arithmetic(node)
+                return None if why_unknown(value) else value != "0"
             case "negated_command":
-                return None if (status := self._run(parts[0])) is None else not status
+                return negated(self._run(parts[0]))
             case "list":
-                return self._either(node.children[1].type == "&&", *parts)
+                return self._and_or(node.children[1].type == "&&", *parts)
             case "pipeline":
-                self._pipe(parts)
+                for part in parts:
+                    self._stdin = self._captured([part])
+                self._stdout += self._stdin
+                self._stdin = ""
                 return None
             case "redirected_statement":
                 return self._redirected(parts)
             case "if_statement" | "elif_clause":
                 self._if(node.children[1:])
             case "case_statement":
-                self._case(self._words.whole(parts[0]), parts[1:])
+                self._case(unset_as_empty(self._expander.expand(parts[0])), parts[1:])
             case "for_statement":
-                words = self._words.split(parts[1:-1]) if len(parts) > 2 else self._variables["@"]
+                words = self._expander.split(parts[1:-1]) if len(parts) > 2 else self._variables["@"]
                 for word in words:
                     self._set(text_of(parts[0]), [word])
                     self._run(parts[-1])
-            case "while_statement" | "c_style_for_statement":
-                if node.type[0] == "c" or node.children[0].type == "until" or self._run(parts[0]) is not False:
+            case "while_statement" | "c_style_for_statement":  # the body is interpreted once, in doubt
+                is_while = node.children[0].type == "while"
+                if not is_while or self._run(parts[0]) is not False:
                     with self._in_doubt(node):
                         self._run(parts[-1])
             case "function_definition":
@@ -100,190 +121,182 @@ class Script:
                 for name in parts:
                     self._variables.pop(text_of(name), None)
             case _:
-                return [True, *map(self._run, parts)][-1]
+                return self._run_all(parts)
         return True
 
+    def _run_all(self, nodes: Sequence[Node]) -> Status:
+        status: Status = True
+        for node in nodes:
+            status = self._run(node)
+        return status
+
     def _set(self, name: str, values: list[str]) -> None:
-        is_certain = not self._doubt or values == self._variables.get(name)
-        self._variables[name] = values if is_certain else [str(self._doubt)]
+        if self._doubt and values != self._variables.get(name):
+            values = [self._doubt]
+        self._variables[name] = values
 
     def _assign(self, node: Node) -> None:
-        name, value = text_of(node.children[0]), node.child_by_field_name("value")
+        name = text_of(node.children[0])
+        value = node.child_by_field_name("value")
         before = self._variables.get(name, []) if node.children[1].type == "+=" else []
         if "[" in name:
             self._set(name.partition("[")[0], [unknown(node, "an element of an array is assigned")])
         elif value and value.type == "array":
-            self._set(name, before + self._words.split(value.named_children))
+            self._set(name, before + self._expander.split(value.named_children))
         else:
-            self._set(name, ["".join(before[:1]) + self._words.whole(value)])
+            self._set(name, ["".join(before[:1]) + self._expander.expand(value)])
+
+    def _forget_assigned(self, node: Node) -> None:
+        """Make the variables that an arithmetic command assigns unknown, since that is not interpreted."""
+        for name in re.findall(r"(\w+)\s*(?:[-+*/%]?=(?!=)|\+\+|--)", text_of(node)):
+            self._set(name, [unknown(node, f"`{shorten(text_of(node), 60)}` is not understood")])
 
     @contextlib.contextmanager
     def _in_doubt(self, node: Node) -> Iterator[None]:
-        """For what may or may not run. What it assigns is then unknown."""
+        """Interpret the block as one that may or may not run. An `exit` or `return` in it ends only the block."""
         condition = shorten(text_of(node).partition("\n")[0], 60)
-        before, self._doubt = self._doubt, self._doubt or unknown(node, f"it depends on `{condition}`")
+        before = self._doubt
+        self._doubt = before or unknown(node, f"it depends on `{condition}`")
         try:
             with contextlib.suppress(_Exit, _Return):
                 yield
         finally:
             self._doubt = before
 
-    def _either(self, needs_both: bool, first: Node, second: Node) -> Status:
-        if (status := self._run(first)) is not None:
-            return self._run(second) if status == needs_both else status
+    def _and_or(self, is_and: bool, first: Node, second: Node) -> Status:
+        decisive = not is_and  # a failure decides an `&&`, and a success an `||`
+        status = self._run(first)
+        if status is not None:
+            return status if status == decisive else self._run(second)
         with self._in_doubt(first):
-            return (not needs_both) if self._run(second) == (not needs_both) else None
+            if self._run(second) == decisive:
+                return decisive
         return None
 
     def _if(self, parts: list[Node]) -> None:
-        then = next(number for number, each in enumerate(parts) if each.type == "then")
-        status = [self._run(each) for each in parts[:then] if each.is_named][-1]
-        others = [each for each in parts if each.type in ("elif_clause", "else_clause")]
-        body = [each for each in parts[then:] if each.is_named and each not in others]
+        """Interpret what follows an `if` or an `elif`."""
+        then = [part.type for part in parts].index("then")
+        status = self._run_all([part for part in parts[:then] if part.is_named])
+        clauses = [part for part in parts if part.type in ("elif_clause", "else_clause")]
+        body = [part for part in parts[then:] if part.is_named and part not in clauses]
         for is_taken in (True, False) if status is None else (status,):
             with self._in_doubt(parts[0].parent or parts[0]) if status is None else contextlib.nullcontext():
                 if is_taken:
-                    list(map(self._run, body))
-                elif others and others[0].type == "elif_clause":
-                    self._if([*others[0].children[1:], *others[1:]])
+                    self._run_all(body)
+                elif clauses and clauses[0].type == "elif_clause":
+                    self._if([*clauses[0].children[1:], *clauses[1:]])
                 else:
-                    list(map(self._run, others))
+                    self._run_all(clauses)
 
     def _case(self, value: str, items: list[Node]) -> None:
         for item in items:
             patterns = item.children_by_field_name("value")
-            body = [each for each in item.named_children if each not in patterns]
-            if why_unknown(value := as_if_empty(value)):
+            body = [child for child in item.named_children if child not in patterns]
+            if why_unknown(value):
                 with self._in_doubt(item.parent or item):
-                    list(map(self._run, body))
-            elif any(fnmatch.fnmatchcase(value, self._words.whole(each)) for each in patterns):
-                list(map(self._run, body))
+                    self._run_all(body)
+            elif any(fnmatch.fnmatchcase(value, self._expander.expand(pattern)) for pattern in patterns):
+                self._run_all(body)
                 return
 
     def _captured(self, nodes: Sequence[Node]) -> str:
-        before, self._output = self._output, ""
+        """Interpret the nodes, and return what they print."""
+        before, self._stdout = self._stdout, ""
         try:
-            list(map(self._run, nodes))
-            return self._output
+            self._run_all(nodes)
+            return self._stdout
         finally:
-            self._output = before
+            self._stdout = before
 
-    def _output_of(self, node: Node) -> str:
-        """Of a subshell, which changes nothing outside it."""
-        folder, variables = self.folder, dict(self._variables)
+    def _subshell_output(self, node: Node) -> str:
+        """Return what a subshell prints. It changes neither the variables nor the working directory outside it."""
+        folder = self.folder
+        variables = dict(self._variables)
         try:
             return self._captured(node.named_children)
         except _Exit:
             return ""
         finally:
             self.folder = folder
-            self._variables.clear()
+            self._variables.clear()  # in place, since the expander shares the dict
             self._variables.update(variables)
-
-    @contextlib.contextmanager
-    def _restoring(self, names: Sequence[str]) -> Iterator[None]:
-        before = {name: self._variables[name] for name in names if name in self._variables}
-        try:
-            yield
-        finally:
-            for name in names:
-                self._variables.pop(name, None)
-            self._variables.update(before)
-
-    def _spoil(self, node: Node) -> None:
-        """Arithmetic that assigns is not followed."""
-        for name in re.findall(r"(\w+)\s*(?:[-+*/%]?=(?!=)|\+\+|--)", text_of(node)):
-            self._set(name, [unknown(node, f"`{shorten(text_of(node), 60)}` is not understood")])
-
-    def _pipe(self, parts: list[Node]) -> None:
-        for part in parts:
-            self._input = self._captured([part])
-        self._output, self._input = self._output + self._input, ""
 
     def _redirected(self, parts: list[Node]) -> Status:
         body, *redirects = parts
-        files = [each for each in redirects if each.type == "file_redirect"]
-        # The parser takes the arguments that follow a redirection for more of its file name.
-        more = [word for each in files for word in each.children_by_field_name("destination")[1:]]
-        before, self._output = self._output, ""
-        status = self._command(body, more) if body.type == "command" else self._run(body)
-        written, self._output = self._output, before
-        targets = [each for each in files if re.match(r"1?>(?!&)|&>", text_of(each))]
-        for target in targets:
-            name = self._words.whole(target.child_by_field_name("destination"))
-            self.files[name] = self.files.get(name, "") * (">>" in text_of(target)) + written
-        self._output += "" if targets else written
+        redirects = [redirect for redirect in redirects if redirect.type == "file_redirect"]
+        late_arguments = []  # the parser takes the arguments that follow a redirection for more of its file name
+        for redirect in redirects:
+            late_arguments += redirect.children_by_field_name("destination")[1:]
+        before, self._stdout = self._stdout, ""
+        status = self._command(body, late_arguments) if body.type == "command" else self._run(body)
+        printed, self._stdout = self._stdout, before
+        of_stdout = [redirect for redirect in redirects if re.match(r"1?>(?!&)|&>", text_of(redirect))]
+        for redirect in of_stdout:
+            name = self._expander.expand(redirect.child_by_field_name("destination"))
+            kept = self.files.get(name, "") if ">>" in text_of(redirect) else ""
+            self.files[name] = kept + printed
+        if not of_stdout:
+            self._stdout += printed
         return status
 
-    def _command(self, node: Node, more: list[Node]) -> Status:
-        parts = [each for each in node.named_children if not each.type.endswith(("_assignment", "_redirect"))]
-        name, *given = words = self._words.split([*parts, *more]) or [":"]
+    def _command(self, node: Node, late_arguments: list[Node]) -> Status:
+        parts = [child for child in node.named_children if not child.type.endswith(("_assignment", "_redirect"))]
+        words = self._expander.split([*parts, *late_arguments]) or [":"]
+        name, *arguments = words
         match name:
             case _ if name in self._functions:
-                body = self._functions[name]
-                with self._restoring(["@", *re.findall(r"\b(?:local|declare)\s+(?:-\w+\s+)*(\w+)", text_of(body))]):
-                    self._variables["@"] = given
-                    with contextlib.suppress(_Return):
-                        return self._run(body)
-                return None
-            case _ if "import torch_npu" in given:  # how scripts tell an NPU from a GPU
+                return self._call(self._functions[name], arguments)
+            case _ if "import torch_npu" in arguments:  # how scripts tell an NPU from a GPU
                 return False
             case "let":
-                self._spoil(node)
+                self._forget_assigned(node)
             case "exit":
-                self.exit_line = 0 if self._doubt else node.start_point.row + 1
+                self.exit_line = 0 if self._doubt else line_of(node)
                 raise _Exit
             case "return":
                 raise _Return
             case "true" | "false" | ":":
                 return name != "false"
             case "shift":
-                self._set("@", self._variables["@"][int(given[0]) if given and given[0].isdecimal() else 1 :])
-            case "cd" if given and not self._doubt:
-                self.folder = os.path.normpath(os.path.join(self.folder, given[-1]))
+                count = int(arguments[0]) if arguments and arguments[0].isdecimal() else 1
+                self._set("@", self._variables["@"][count:])
+            case "cd" if arguments and not self._doubt:
+                self.folder = os.path.normpath(os.path.join(self.folder, arguments[-1]))
                 self._variables["PWD"] = [self.folder]
-            case "source" | "." if given and not _OF_AN_ENVIRONMENT.search(given[0]):
-                if why := why_unknown(given[0]):
+            case "source" | "." if arguments and not _ENVIRONMENT_SCRIPT.search(arguments[0]):
+                if why := why_unknown(arguments[0]):
                     raise InputError(why)
                 with contextlib.suppress(_Return):
-                    self._run(syntax.read(Path(self.folder, given[0])))
+                    self._run(parse_file(Path(self.folder, arguments[0])))
             case "read":
-                for each in filter(str.isidentifier, given):
-                    self._set(each, [unknown(node, f"${each} is read")])
+                for variable in filter(str.isidentifier, arguments):
+                    self._set(variable, [unknown(node, f"${variable} is read")])
             case "eval":
-                raise InputError(f"line {node.start_point.row + 1}: `eval` is not understood")
-            case _ if (output := self._printed(node, name, given)) is not None:
-                self._output += self._doubt or output
+                raise InputError(f"line {line_of(node)}: `eval` is not understood")
             case _:
-                self.commands.append(Command(words, node.start_point.row + 1, self._doubt and why_unknown(self._doubt)))
-                self._output += unknown(node, f"only running `{shorten(text_of(node), 60)}` would tell")
-                return name in _SUCCEED or None
+                return self._external(node, words)
         return True
 
-    def _printed(self, node: Node, name: str, given: list[str]) -> str | None:
-        """What one of the few commands that only handle text would print."""
-        flags = "".join(each for each in given if re.fullmatch("-[a-z]+", each))
-        plain = [each for each in given if not re.fullmatch("-[a-z]+|--", each)]
-        match name, plain:
-            case "echo", _:
-                return (escapes if "e" in flags else str)(" ".join(plain)) + "\n" * ("n" not in flags)
-            case "printf", ["%s", text]:
-                return text
-            case "pwd", []:
-                return self.folder
-            case "dirname", [path]:
-                return os.path.dirname(path) or "."
-            case "basename", [path, *suffix]:
-                return os.path.basename(path.rstrip("/")).removesuffix("".join(suffix))
-            case "realpath" | "readlink", [path]:
-                return os.path.normpath(os.path.join(self.folder, path))
-            case "mktemp", _:
-                return f"/temporary-{node.start_byte}"
-            case "tee", _:
-                self.files |= dict.fromkeys(plain, self._input)
-                return self._input
-            case "tr", ["[:upper:]", "[:lower:]"] if not why_unknown(self._input):
-                return self._input.lower()
-            case "tr", [old, new] if len(old) == len(new) == 1 and not flags and not why_unknown(self._input):
-                return self._input.replace(old, new)
-        return None
+    def _call(self, body: Node, arguments: list[str]) -> Status:
+        """Interpret a function, and then restore the positional parameters and what it declares as local."""
+        local_names = ["@", *re.findall(r"\b(?:local|declare)\s+(?:-\w+\s+)*(\w+)", text_of(body))]
+        outer = {name: self._variables[name] for name in local_names if name in self._variables}
+        self._variables["@"] = arguments
+        try:
+            return self._run(body)
+        except _Return:
+            return None
+        finally:
+            for name in local_names:
+                self._variables.pop(name, None)
+            self._variables.update(outer)
+
+    def _external(self, node: Node, words: list[str]) -> Status:
+        """Imitate a command that only handles text. Record any other, whose output is then unknown."""
+        output = text_commands.output_of(node, words, self._stdin, self.folder, self.files)
+        if output is not None:
+            self._stdout += self._doubt or output
+            return True
+        self.commands.append(Command(words, line_of(node), why_unknown(self._doubt or "")))
+        self._stdout += unknown(node, f"only running `{shorten(text_of(node), 60)}` would tell")
+        return True if words[0] in _ASSUMED_TO_SUCCEED else None

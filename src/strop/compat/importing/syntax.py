@@ -1,4 +1,4 @@
-"""A bash script as a tree."""
+"""Parses a bash script into a syntax tree, with tree-sitter."""
 
 import re
 from pathlib import Path
@@ -9,33 +9,57 @@ from tree_sitter import Language, Node, Parser
 from strop.errors import InputError, shorten
 
 
-def read(path: Path) -> Node:
+def parse_file(path: Path) -> Node:
+    """Return the root of the script's tree, or raise an InputError that names the first line with a syntax error."""
     try:
         text = path.read_text(encoding="utf-8-sig")
     except (OSError, UnicodeDecodeError) as error:
         raise InputError(f"cannot read {path}: {error}") from None
-    node = root = _parsed(text)
-    while node.has_error and (inner := next((each for each in node.children if each.has_error), None)):
-        node = inner
+    root = _parse(text)
     if root.has_error:
-        line = text.split("\n")[node.start_point.row].strip()
-        raise InputError(f"{path.name} line {node.start_point.row + 1}: `{shorten(line, 80)}` is not understood")
+        number = line_of(_innermost_error(root))
+        line = text.split("\n")[number - 1].strip()
+        raise InputError(f"{path.name} line {number}: `{shorten(line, 80)}` is not understood")
     return root
 
 
-def _parsed(text: str) -> Node:
-    """The parser ends a word too early in two cases, which are spelt otherwise for it. Lines keep their numbers."""
+def text_of(node: Node) -> str:
+    """Return the node's source text."""
+    return (node.text or b"").decode()
+
+
+def line_of(node: Node) -> int:
+    """Return the line on which the node starts, counted from 1."""
+    return node.start_point.row + 1
+
+
+def _innermost_error(node: Node) -> Node:
+    for child in node.children:
+        if child.has_error:
+            return _innermost_error(child)
+    return node
+
+
+def _parse(text: str) -> Node:
+    """Parse the text, after rewriting the two cases in which the parser ends a word too early.
+
+    One is a word that a backslash continues on the next line. The other is a `$name` whose `$` the parser takes for
+    plain text. Lines keep their numbers.
+    """
     parser = Parser(Language(tree_sitter_bash.language()))
-    source = re.sub(r"(?m)^[^#\n]*\S\\\n\S(?:.*\S\\\n\S)*.*", _unwrapped, text).encode()
-    root = parser.parse(source).root_node
+    source = re.sub(r"(?m)^[^#\n]*\S\\\n\S(?:.*\S\\\n\S)*.*", _join_wrapped_words, text).encode()
+    first_attempt = parser.parse(source).root_node
 
-    def braced(found: re.Match[bytes]) -> bytes:
-        node = root.descendant_for_byte_range(found.start(), found.start() + 1)
-        return b"${%s}" % found[1] if node and node.type == "$" else found[0]
+    def braced_if_missed(variable: re.Match[bytes]) -> bytes:
+        node = first_attempt.descendant_for_byte_range(variable.start(), variable.start() + 1)
+        return b"${%s}" % variable[1] if node and node.type == "$" else variable[0]
 
-    return parser.parse(re.sub(rb"\$([A-Za-z_]\w*)", braced, source)).root_node
+    return parser.parse(re.sub(rb"\$([A-Za-z_]\w*)", braced_if_missed, source)).root_node
 
 
-def _unwrapped(found: re.Match[str]) -> str:
-    text, joins = re.subn(r"(?<=\S)\\\n(?=\S)", "", found[0])
-    return text[:-1] + "\\\n " * joins + "\\" if text.endswith(" \\") else text + "\n" * joins
+def _join_wrapped_words(lines: re.Match[str]) -> str:
+    """Join lines that break inside a word, and add as many empty ones after them."""
+    text, joins = re.subn(r"(?<=\S)\\\n(?=\S)", "", lines[0])
+    if text.endswith(" \\"):  # the command goes on, so the empty lines must be continued too
+        return text[:-1] + "\\\n " * joins + "\\"
+    return text + "\n" * joins

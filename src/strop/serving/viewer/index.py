@@ -1,4 +1,4 @@
-"""A row for each stored episode, and its text to search. It is kept in memory, and follows the run's files."""
+"""The viewer's in-memory index of a run: a table with a row for each stored episode, and their text to search."""
 
 import hashlib
 import json
@@ -9,12 +9,13 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from strop.episodes.episode import Message
 from strop.episodes.messages import text_of
 from strop.errors import RunError
 from strop.runs import episodes
@@ -32,64 +33,88 @@ SCHEMA = pa.schema(
         "parts": pa.map_(pa.string(), pa.float64()),
     }
 )
+"""The columns of the index. `row` is an episode's place in its file, and `task` is its `task_key`."""
 
 
 @dataclass(frozen=True)
-class _File:
+class _IndexedFile:
+    """The index of one file of episodes."""
+
     table: pa.Table
     text: pa.Buffer
-    """Of all its episodes, in lower case. They are so alike that it compresses to a small share."""
+    """The text of all its episodes, in lower case and compressed. They are so alike that little is left."""
     ends: list[int]
+    """Where each episode ends in the uncompressed text."""
 
-    def has(self, words: bytes) -> np.ndarray:
-        text, found = _CODEC.decompress(self.text, self.ends[-1], asbytes=True), np.zeros(len(self.ends), bool)
-        place = text.find(words)
-        while place >= 0:
-            found[row := bisect_right(self.ends, place)] = True
-            place = text.find(words, self.ends[row])
+    def contains(self, phrase: bytes) -> np.ndarray:
+        text = _CODEC.decompress(self.text, self.ends[-1], asbytes=True)
+        found = np.zeros(len(self.ends), bool)
+        position = text.find(phrase)
+        while position >= 0:
+            row = bisect_right(self.ends, position)
+            found[row] = True
+            position = text.find(phrase, self.ends[row])
         return found
 
 
 @dataclass(frozen=True)
 class Snapshot:
-    table: pa.Table
-    files: list[_File]
+    """The index at one moment. It does not change, so a request can read it while the index is refreshed."""
 
-    def has(self, words: str) -> np.ndarray:
-        return np.concatenate([np.zeros(0, bool), *(file.has(_searchable(words)) for file in self.files)])
+    table: pa.Table
+    files: list[_IndexedFile]
+
+    def contains(self, phrase: str) -> np.ndarray:
+        """Return for each row of the table whether its episode has the phrase, in any case."""
+        by_file = [file.contains(_searchable(phrase)) for file in self.files]
+        return np.concatenate([np.zeros(0, bool), *by_file])
 
 
 class Index:
+    """The index of a run's episodes, which follows its files as they are written, replaced and removed.
+
+    Episodes of the `ungraded` splits are stored with a reward of 0 that no grader gave, so they are indexed without.
+    """
+
     def __init__(self, run: Path, ungraded: Collection[str] = ()) -> None:
-        """Episodes of the `ungraded` splits are stored with a reward of 0, which is no verdict."""
-        self._run, self._ungraded, self._lock = run, ungraded, threading.Lock()
-        self._files: dict[Path, _File] = {}
+        self._run = run
+        self._ungraded = ungraded
+        self._lock = threading.Lock()
+        self._files: dict[Path, _IndexedFile] = {}
         self._stamps: dict[Path, tuple[int, int]] = {}
         self._snapshot: Snapshot | None = None
         self.problems: dict[Path, str] = {}
-        self.files_left = self.changes = 0
+        """A message for each file that cannot be read."""
+        self.files_left = 0
+        """How many files the refresh that is under way has yet to read."""
+        self.changes = 0
+        """A counter that rises whenever the index changes."""
 
     def refresh(self) -> Iterator[None]:
-        """Reads what is new, the latest first, and yields after each file."""
+        """Read the files that are new or changed, the latest step first, and yield after each."""
         splits: tuple[Split, ...] = ("train", "eval")
-        paths = {path: (step, split) for split in splits for step, path in episodes.files_of(self._run, split).items()}
-        for gone in self._stamps.keys() - paths.keys():  # a resumed run sets steps aside
+        step_and_split = {}
+        for split in splits:
+            for step, path in episodes.files_of(self._run, split).items():
+                step_and_split[path] = step, split
+        for gone in self._stamps.keys() - step_and_split.keys():  # a resumed run sets steps aside
             del self._stamps[gone]
             self._put(gone, None)
-        new = {path: stamp for path in paths if (stamp := _stamp(path)) and stamp != self._stamps.get(path)}
-        self.files_left = len(new)
-        for path in sorted(new, key=paths.__getitem__, reverse=True):
-            self._stamps[path] = new[path]
-            try:
-                table, split = episodes.table_of(path), paths[path][1]
-                self._put(path, _indexed(table.drop_columns(["reward"] * (split in self._ungraded)), split))
-            except (RunError, KeyError, ValueError, TypeError) as error:
-                self._put(path, None)
-                self.problems[path] = str(error) if isinstance(error, RunError) else f"{path} cannot be read: {error!r}"
+        changed = {}
+        for path in step_and_split:
+            stamp = _stamp(path)
+            if stamp and stamp != self._stamps.get(path):
+                changed[path] = stamp
+        self.files_left = len(changed)
+        for path in sorted(changed, key=lambda path: step_and_split[path], reverse=True):
+            self._stamps[path] = changed[path]
+            _, split = step_and_split[path]
+            self._read(path, split)
             self.files_left -= 1
             yield
 
     def snapshot(self) -> Snapshot:
+        """Return all that has been read so far."""
         with self._lock:
             if not self._snapshot:
                 files = list(self._files.values())
@@ -97,7 +122,18 @@ class Index:
                 self._snapshot = Snapshot(table.combine_chunks(), files)
             return self._snapshot
 
-    def _put(self, path: Path, file: _File | None) -> None:
+    def _read(self, path: Path, split: Split) -> None:
+        try:
+            table = episodes.table_of(path)
+            if split in self._ungraded:
+                table = table.drop_columns(["reward"])
+            self._put(path, _index_file(table, split))
+        except (RunError, KeyError, ValueError, TypeError) as error:
+            self._put(path, None)
+            self.problems[path] = str(error) if isinstance(error, RunError) else f"{path} cannot be read: {error!r}"
+
+    def _put(self, path: Path, file: _IndexedFile | None) -> None:
+        """Replace what the index has of a file, or with None remove it."""
         with self._lock:
             self._files.pop(path, None)
             self.problems.pop(path, None)
@@ -108,58 +144,97 @@ class Index:
 
 
 def task_key(task: dict[str, Any]) -> str:
+    """Return a short hash of a task, by which its episodes are found across steps."""
     return hashlib.sha256(json.dumps(task, sort_keys=True).encode()).hexdigest()[:12]
 
 
 def without_images(text: str) -> str:
+    """Replace each image that is inlined as a data URL with a few words."""
     return re.sub(r"data:image/\w+;base64,[\w+/=]+", "(an image)", text)
 
 
 def _stamp(path: Path) -> tuple[int, int] | None:
+    """Return a file's modification time and size, or None if it is gone."""
     try:
-        return (stat := path.stat()).st_mtime_ns, stat.st_size
+        stat = path.stat()
     except OSError:
         return None
+    return stat.st_mtime_ns, stat.st_size
 
 
-def _indexed(table: pa.Table, split: Split) -> _File:
-    """Ids and log-probabilities, which are most of a file, never become Python objects."""
-    segments = pc.list_flatten(table["segments"])
-    columns = [pc.struct_field(segments, name) for name in ("parent", "author", "text")]
-    columns += [pc.list_value_length(pc.struct_field(segments, "ids")), pc.list_parent_indices(table["segments"])]
-    trees: list[list[Any]] = [[] for _ in range(len(table))]
-    for *segment, owner in zip(*(column.to_pylist() for column in columns), strict=True):
-        trees[owner].append(segment)
-    light = [name for name in table.column_names if name not in ("segments", "advantages", "turn_rewards")]
-    rows, texts = table.select(light).to_pylist(), []
-    for number, (row, tree, advantage) in enumerate(zip(rows, trees, _mean_advantages(table), strict=True)):
-        task, messages, calls = json.loads(row["task"]), json.loads(row["messages"]), row["calls"]
-        turns = [size for _, author, _, size in tree if author in ("policy", "demonstration")]
-        parents = {parent for parent, *_ in tree} - {None}
-        asked = [text_of(each) for each in messages if each["role"] == "user"]
-        ok_calls = sum(call["status"] == "ok" for call in calls)
-        said = [
-            *(text for _, _, text, _ in tree),
-            without_images(row["task"]),
-            row["origin"],
-            *map(": ".join, row["notes"]),
-        ]
-        texts.append(_searchable("\n".join([*said, *map(text_of, messages[-1:])])) + b"\0")
-        row |= {"split": split, "row": number, "stop": row["stop_reason"], "parts": row["reward_parts"]}
-        row |= {"task": task_key(task), "advantage": advantage, "tools": [call["tool"] for call in calls]}
-        row |= {"turns": len(turns), "tokens": sum(turns), "forks": max(len(tree) - len(parents) - 1, 0)}
-        row |= {"calls": len(calls), "ok_calls": ok_calls, "failed_calls": len(calls) - ok_calls}
-        row |= {"prompt": "".join(asked[-1:])[:_PREVIEW_CHARS], "reply": row["reply"][:_PREVIEW_CHARS]}
+class _Segment(NamedTuple):
+    parent: int | None
+    author: str
+    text: str
+    tokens: int
+
+
+def _index_file(table: pa.Table, split: Split) -> _IndexedFile:
+    """Index a file's table. Ids and log-probabilities, which are most of it, never become Python objects."""
+    small_columns = [name for name in table.column_names if name not in ("segments", "advantages", "turn_rewards")]
+    rows = table.select(small_columns).to_pylist()
+    texts = []
+    per_episode = zip(rows, _segments_by_episode(table), _mean_advantages(table), strict=True)
+    for number, (row, segments, advantage) in enumerate(per_episode):
+        messages = json.loads(row["messages"])
+        texts.append(_text_to_search(row, segments, messages))
+        row |= _derived_columns(row, segments, messages)
+        row |= {"split": split, "row": number, "advantage": advantage}
     ends = list(accumulate(map(len, texts)))
     text = pa.py_buffer(_CODEC.compress(b"".join(texts), asbytes=True))
-    return _File(pa.Table.from_pylist(rows, SCHEMA), text, ends)
+    return _IndexedFile(pa.Table.from_pylist(rows, SCHEMA), text, ends)
+
+
+def _segments_by_episode(table: pa.Table) -> list[list[_Segment]]:
+    segments = pc.list_flatten(table["segments"])
+    columns = [pc.struct_field(segments, name).to_pylist() for name in ("parent", "author", "text")]
+    columns.append(pc.list_value_length(pc.struct_field(segments, "ids")).to_pylist())
+    episode_numbers = pc.list_parent_indices(table["segments"]).to_pylist()
+    by_episode: list[list[_Segment]] = [[] for _ in range(len(table))]
+    for number, segment in zip(episode_numbers, map(_Segment, *columns), strict=True):
+        by_episode[number].append(segment)
+    return by_episode
+
+
+def _text_to_search(row: dict[str, Any], segments: list[_Segment], messages: list[Message]) -> bytes:
+    parts = [segment.text for segment in segments]
+    parts += [without_images(row["task"]), row["origin"]]
+    parts += [": ".join(note) for note in row["notes"]]
+    if messages:  # a result that ends the episode is in no segment
+        parts.append(text_of(messages[-1]))
+    return _searchable("\n".join(parts)) + b"\0"  # so that no phrase is found across two episodes
+
+
+def _derived_columns(row: dict[str, Any], segments: list[_Segment], messages: list[Message]) -> dict[str, Any]:
+    calls = row["calls"]
+    ok_calls = sum(call["status"] == "ok" for call in calls)
+    turn_tokens = [segment.tokens for segment in segments if segment.author in ("policy", "demonstration")]
+    leaves = len(segments) - len({segment.parent for segment in segments} - {None})
+    questions = [text_of(message) for message in messages if message["role"] == "user"]
+    return {
+        "stop": row["stop_reason"],
+        "parts": row["reward_parts"],
+        "task": task_key(json.loads(row["task"])),
+        "tools": [call["tool"] for call in calls],
+        "turns": len(turn_tokens),
+        "tokens": sum(turn_tokens),
+        "forks": max(leaves - 1, 0),
+        "calls": len(calls),
+        "ok_calls": ok_calls,
+        "failed_calls": len(calls) - ok_calls,
+        "prompt": questions[-1][:_PREVIEW_CHARS] if questions else "",
+        "reply": row["reply"][:_PREVIEW_CHARS],
+    }
 
 
 def _mean_advantages(table: pa.Table) -> list[float | None]:
+    """Return the mean of each episode's per-token advantages, or None where it has none."""
     if "advantages" not in table.column_names:
         return [None] * len(table)
-    owners, values = (each(table["advantages"]).to_numpy() for each in (pc.list_parent_indices, pc.list_flatten))
-    sums, counts = np.bincount(owners, values, len(table)), np.bincount(owners, minlength=len(table))
+    episode_numbers = pc.list_parent_indices(table["advantages"]).to_numpy()
+    advantages = pc.list_flatten(table["advantages"]).to_numpy()
+    sums = np.bincount(episode_numbers, weights=advantages, minlength=len(table))
+    counts = np.bincount(episode_numbers, minlength=len(table))
     return [float(total / count) if count else None for total, count in zip(sums, counts, strict=True)]
 
 

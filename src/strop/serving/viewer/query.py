@@ -1,4 +1,8 @@
-"""The search box: conditions such as `reward>=1` or `stop=max_tokens`, and words or "phrases" to find."""
+"""The language of the viewer's search box.
+
+A query has conditions such as `reward>=1` or `stop=max_tokens`, and words or "phrases" to find. An episode must match
+all of them, and a minus before one negates it.
+"""
 
 import operator
 import re
@@ -12,50 +16,69 @@ from strop.errors import InputError, did_you_mean
 from strop.serving.viewer.index import SCHEMA, Snapshot
 
 _TERM = re.compile(r'(-?)(?:"([^"]*)"?|([A-Za-z_][\w./@]*)\s*(>=|<=|!=|=|<|>)\s*([^\s<>]+)(?!\S)|(\S+))')
-_TESTS = {">=": "ge", "<=": "le", "!=": "ne", "=": "eq", "<": "lt", ">": "gt"}
-_NUMBERS = [field.name for field in SCHEMA if pa.types.is_integer(field.type) or pa.types.is_floating(field.type)]
-_WORDS = ["stop", "task", "split"]
+_COMPARISONS = {
+    ">=": operator.ge,
+    "<=": operator.le,
+    "!=": operator.ne,
+    "=": operator.eq,
+    "<": operator.lt,
+    ">": operator.gt,
+}
+_NUMBER_COLUMNS = [
+    field.name for field in SCHEMA if pa.types.is_integer(field.type) or pa.types.is_floating(field.type)
+]
+_TEXT_COLUMNS = ["stop", "task", "split"]
 
 
 def select(snapshot: Snapshot, query: str, sort: str) -> pa.Array:
-    """The numbers of the rows that match, in order. `sort` is a column, with a minus for the largest first."""
-    table, kept = snapshot.table, np.ones(len(snapshot.table), bool)
+    """Return the numbers of the rows that match, in order. `sort` is a column, with a minus for the largest first."""
+    table = snapshot.table
+    kept = np.ones(len(table), bool)
     for minus, phrase, name, sign, value, word in _TERM.findall(query):
         if name:
-            kept &= _holds(table, name, sign, value) != bool(minus)
+            matches = _holds(table, name, sign, value)
         elif phrase or word:
-            kept &= snapshot.has(phrase or word) != bool(minus)
-    if (column := sort.removeprefix("-")) not in (*_NUMBERS, *_WORDS):
+            matches = snapshot.contains(phrase or word)
+        else:
+            continue
+        kept &= ~matches if minus else matches
+    column = sort.removeprefix("-")
+    if column not in (*_NUMBER_COLUMNS, *_TEXT_COLUMNS):
         raise InputError(f"There is no column {column!r} to sort by.")
-    keys = {column: "descending" if sort.startswith("-") else "ascending"}
-    keys |= {name: order for name, order in (("step", "descending"), ("row", "ascending")) if name != column}
+    orders = {column: "descending" if sort.startswith("-") else "ascending"}
+    orders.setdefault("step", "descending")
+    orders.setdefault("row", "ascending")
     numbers = pa.array(np.flatnonzero(kept))
-    return numbers.take(pc.sort_indices(table.select(list(keys)).take(numbers), list(keys.items())))
+    sort_columns = table.select(list(orders)).take(numbers)
+    return numbers.take(pc.sort_indices(sort_columns, list(orders.items())))
 
 
 def _holds(table: pa.Table, name: str, sign: str, value: str) -> Any:
-    if name in (*_WORDS, "tool"):
+    """Return for each row whether the condition holds. One on a number that the episode lacks never does."""
+    if name in (*_TEXT_COLUMNS, "tool"):
         if sign not in ("=", "!="):
             raise InputError(f"{name} can only be compared with = or !=.")
-        return _is_named(table, name, value) == (sign == "=")
+        matches = _calls_tool(table, value) if name == "tool" else pc.equal(table[name], value).to_numpy()
+        return matches == (sign == "=")
     if name.startswith("part."):
-        column = pc.map_lookup(table["parts"], name.removeprefix("part."), "first")
+        part = name.removeprefix("part.")
+        column = pc.map_lookup(table["parts"], part, "first")
         if len(table) and column.null_count == len(table):
-            raise InputError(f"No episode has the reward part {name.removeprefix('part.')!r}.")
-    elif name in _NUMBERS:
+            raise InputError(f"No episode has the reward part {part!r}.")
+    elif name in _NUMBER_COLUMNS:
         column = table[name]
     else:
-        known = [*_NUMBERS, *_WORDS, "tool", "part.NAME"]
+        known = [*_NUMBER_COLUMNS, *_TEXT_COLUMNS, "tool", "part.NAME"]
         raise InputError(f"There is no field {name!r}. {did_you_mean(name, known)} To search for it, put it in quotes.")
     try:
-        number, values = float(value), column.cast(pa.float64()).to_numpy()
+        number = float(value)
+        values = column.cast(pa.float64()).to_numpy()
     except ValueError:
         raise InputError(f"{name} is a number, and {value!r} is not.") from None
-    return getattr(operator, _TESTS[sign])(values, number) & ~np.isnan(values)
+    return _COMPARISONS[sign](values, number) & ~np.isnan(values)
 
 
-def _is_named(table: pa.Table, name: str, value: str) -> Any:
-    if name != "tool":
-        return pc.equal(table[name], value).to_numpy()
-    owners = pc.list_parent_indices(table["tools"]).filter(pc.equal(pc.list_flatten(table["tools"]), value))
-    return np.bincount(owners.to_numpy(), minlength=len(table)) > 0
+def _calls_tool(table: pa.Table, tool: str) -> Any:
+    is_that_tool = pc.equal(pc.list_flatten(table["tools"]), tool)
+    rows = pc.list_parent_indices(table["tools"]).filter(is_that_tool)
+    return np.bincount(rows.to_numpy(), minlength=len(table)) > 0

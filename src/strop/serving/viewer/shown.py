@@ -1,4 +1,4 @@
-"""An episode, as the page needs it."""
+"""Converts an episode to the JSON that the viewer's page draws."""
 
 import json
 from typing import Any
@@ -9,28 +9,36 @@ from strop.serving.viewer.index import task_key, without_images
 
 
 def shown_episode(episode: Episode) -> dict[str, Any]:
-    messages = [_message(each, turn) for each, turn in zip(episode.messages, _turns_of(episode), strict=True)]
-    own = {"task": _as_texts(episode.task), "task_key": task_key(episode.task), "messages": messages}
-    return (
-        vars(episode)
-        | own
-        | {"segments": [vars(segment) | {"images": (), "routes": ()} for segment in episode.segments]}
-    )
+    """Return the episode's fields, with each message tied to its turn, and without its segments' images and routes."""
+    turns = _turn_of_each_message(episode)
+    return vars(episode) | {
+        "task": _as_texts(episode.task),
+        "task_key": task_key(episode.task),
+        "messages": [_shown_message(message, turn) for message, turn in zip(episode.messages, turns, strict=True)],
+        "segments": [vars(segment) | {"images": (), "routes": ()} for segment in episode.segments],
+    }
 
 
-def _turns_of(episode: Episode) -> list[int | None]:
-    """For each message, the segment that wrote it. From the end, since a prompt's examples are at the start."""
-    found: list[int | None] = []
-    left = [index for index, segment in enumerate(episode.segments) if segment.is_turn]
+def _turn_of_each_message(episode: Episode) -> list[int | None]:
+    """Return for each message the index of the segment that wrote it, or None if it is not one of the episode's turns.
+
+    They are matched by how their text starts. That goes from the end, since a prompt may start with example turns.
+    """
+    turns: list[int | None] = []
+    unmatched = [index for index, segment in enumerate(episode.segments) if segment.is_turn]
     for message in reversed(episode.messages):
-        start = text_of(message).strip().partition("\n")[0][:20].partition("<")[0]
-        fitting = [index for index in left if start in episode.segments[index].text]
-        found.append(turn := fitting[-1] if message["role"] == "assistant" and fitting else None)
-        left = left if turn is None else left[: left.index(turn)]
-    return found[::-1]
+        first_line = text_of(message).strip().partition("\n")[0]
+        start = first_line[:20].partition("<")[0]
+        candidates = [index for index in unmatched if start in episode.segments[index].text]
+        if message["role"] == "assistant" and candidates:
+            turns.append(candidates[-1])
+            unmatched = [index for index in unmatched if index < candidates[-1]]
+        else:
+            turns.append(None)
+    return turns[::-1]
 
 
-def _message(message: Message, turn: int | None) -> Message:
+def _shown_message(message: Message, turn: int | None) -> Message:
     calls = [
         call | {"shown_arguments": _as_texts(json.loads(call["function"]["arguments"]))}
         for call in message.get("tool_calls", ())
@@ -39,8 +47,9 @@ def _message(message: Message, turn: int | None) -> Message:
 
 
 def _as_texts(values: dict[str, Any]) -> list[tuple[str, str]]:
-    """JavaScript would round a large number."""
-    return [
-        (key, without_images(each if isinstance(each, str) else json.dumps(each, ensure_ascii=False)))
-        for key, each in values.items()
-    ]
+    """Return the keys with their values as text, since JavaScript would round a large number."""
+    pairs = []
+    for key, value in values.items():
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        pairs.append((key, without_images(text)))
+    return pairs

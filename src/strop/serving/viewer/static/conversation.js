@@ -16,7 +16,7 @@ export function pathTo({ segments }, leaf) {
   return path.reverse();
 }
 
-// Says so if other branches leave the path just before this segment.
+// A note that the episode forks here, if other branches leave the path just before this segment.
 export function forkBefore({ segments }, index) {
   const ways = segments.filter(({ parent }) => parent === segments[index].parent).length;
   return ways > 1 && segments[index].parent != null && el("div", "fork", `⑂ It forks here, ${ways} ways`);

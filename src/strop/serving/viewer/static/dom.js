@@ -56,7 +56,7 @@ export function rewardBadge(reward, full) {
 export const stopBadge = (reason) =>
   el("span", `badge ${reason === "outage" ? "bad" : reason.startsWith("max_") ? "middling" : ""}`, reason);
 
-// Links of which one is the current one.
+// A row of links, with the one that is chosen marked as current.
 export const tabs = (choices, current, hrefOf) =>
   el("div", "tabs", Object.entries(choices).map(([key, title]) =>
     el("a", { href: hrefOf(key), "aria-current": key === String(current) && "true" }, title)));

@@ -19,7 +19,7 @@ from strop.compat import scores
 from strop.compat.loading import loading
 from strop.compat.rows import extra_fields
 from strop.config.resolve import resolve
-from strop.errors import InputError
+from strop.errors import InputError, Outage
 
 PROJECTS = Path(__file__).parent / "projects"
 STOCK = hermes("stock", '{"item": "tea"}')
@@ -206,6 +206,32 @@ def test_verls_stock_tools_run_as_ours_under_their_own_schemas(tmp_path, bubblew
         "Current parsed answer='8' reward=0.0",
         "noon",
     ]
+
+
+FUNCTIONS = """
+from verl.tools.function_tool import function_tool
+
+@function_tool(schema={"function": {"name": "digits"}})
+def digits():
+    return "0123456789"
+
+@function_tool(schema={"function": {"name": "late"}})
+def late():
+    import verl.tools.schemas
+"""
+
+
+@pytest.mark.parametrize(("keep", "expected"), [("start", "0123...(truncated)"), ("end", "(truncated)...6789")])
+def test_a_long_result_keeps_the_chosen_side(keep, expected, tmp_path):
+    (tmp_path / "f.py").write_text(FUNCTIONS)
+    toolbox = toolbox_for({"use": "verl", "functions": str(tmp_path / "f.py"), "max_output_chars": 4, "keep": keep})
+    assert use(toolbox, ("digits", {}))[1] == [("ok", expected)]
+
+
+def test_importing_verl_during_a_call_is_an_outage_and_no_answer(tmp_path):
+    (tmp_path / "f.py").write_text(FUNCTIONS)
+    with pytest.raises(Outage, match="import it at the top"):
+        use(toolbox_for({"use": "verl", "functions": str(tmp_path / "f.py")}), ("late", {}))
 
 
 MATH, DAPO, NQ, OSLO = "lighteval/MATH", "math_dapo", "searchR1_nq", {"target": ["The City of Oslo", "Oslo"]}

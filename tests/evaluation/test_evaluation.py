@@ -2,6 +2,8 @@
 
 import json
 import random
+import subprocess
+import sys
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -180,6 +182,25 @@ def test_rescoring_lists_what_changed_needs_no_model_and_leaves_the_run_alone(st
     assert " of 8 verdicts" in strop("rescore", "run", "--eval")[1] and files() == before
     for arguments in (["train.steps=1"], ["--step", "9"], ["reward=math", "data.answer_field=gold"]):
         assert strop("rescore", "run", *arguments)[0] == 2
+
+
+def test_rescoring_keeps_the_rewards_that_tools_gave(strop, written):
+    def answer(request):
+        if request.body["messages"][-1]["role"] == "tool":
+            return completion("done")
+        call = {"id": "1", "type": "function", "function": {"name": "tip", "arguments": "{}"}}
+        return {"choices": [{"message": {"content": None, "tool_calls": [call]}}]}
+
+    Path("tip.py").write_text("import strop\nasync def tip():\n    return strop.ToolResult('ok', reward=0.5)\n")
+    with simulated(answer) as api:
+        evaluated(strop, written(tools="tip.py:tip", reward="exact_match"), *at(api.url), "--output", "kept")
+    report = json.loads(strop("rescore", "kept", "--json")[1])
+    assert (report["reward/before"], report["reward/after"], report["changes"]) == (0.5, 0.5, [])
+
+
+def test_rescoring_does_not_import_torch():
+    program = "import sys, strop.evaluation.rescore; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 
 
 def test_episodes_stored_without_times_and_advantages_still_open(strop, written):

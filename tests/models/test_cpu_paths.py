@@ -15,8 +15,7 @@ from strop.models.attention.blocks import Blocks
 from strop.models.attention.layout import Branch
 from strop.models.fast_paths import cpu_kernels, linear
 from strop.models.fast_paths.switches import FastPaths
-from strop.models.memory import activations as keeping
-from strop.models.memory import slabs
+from strop.models.memory import activations, slabs
 from strop.sampling.embedded.sampler import EmbeddedSampler
 from strop.sampling.sampler import SamplerSettings
 
@@ -86,7 +85,7 @@ def test_gradients_add_up_in_place_also_where_a_layer_changes_a_kept_product(mon
 
         for ids in ([[1, 2, 1]], [[5, 1]]):
             states = embed(torch.tensor(ids))
-            (keeping.keeping_only_products(layer, states) if paths else layer(states)).sum().backward()
+            (activations.checkpoint_selectively(layer, states) if paths else layer(states)).sum().backward()
         return [each.grad for each in network.parameters()]
 
     torch.testing.assert_close(gradients(["cpu_products"]), gradients([]))

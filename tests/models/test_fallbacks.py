@@ -9,7 +9,7 @@ from support import runs, simulated_gpu
 import strop as package
 from strop import api
 from strop.models.attention import flex, kernels
-from strop.models.attention.in_place import InPlace
+from strop.models.attention.in_place import InPlaceAttention
 from strop.models.fast_paths import cpu_kernels, linear
 from strop.models.fast_paths.switches import TITLES
 from strop.models.model import Model
@@ -61,8 +61,8 @@ FAULTS = {
     "a replay does nothing": ("cuda_graphs", simulated_gpu.Graph, "replay", lambda graph: None),
     "a product raises": ("cpu_products", linear._Product, "forward", fail),
     "a product's gradient is wrong": ("cpu_products", linear._Product, "backward", wrong_product_gradient),
-    "decode attention raises": ("cpu_kernels", InPlace, "attend", fail),
-    "decode attention is wrong": ("cpu_kernels", InPlace, "attend", scaled(InPlace.attend)),
+    "decode attention raises": ("cpu_kernels", InPlaceAttention, "attend", fail),
+    "decode attention is wrong": ("cpu_kernels", InPlaceAttention, "attend", scaled(InPlaceAttention.attend)),
     "a decode product is wrong": ("cpu_kernels", cpu_kernels, "product", scaled(cpu_kernels.product)),
 }
 

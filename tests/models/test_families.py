@@ -1,11 +1,12 @@
 """Every family against stock transformers. These tests write the support matrix of docs/models.md."""
 
 import asyncio
+import shutil
 from types import SimpleNamespace
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from support import families, tiny
 from support.families import FAMILIES, agree, on_record, play, stock_logprobs, stock_model
 from torch.nn.functional import scaled_dot_product_attention as sdpa
@@ -126,17 +127,39 @@ def test_a_model_that_no_path_runs_is_named_before_training(recipe, monkeypatch,
         strop.train(recipe)
 
 
-def test_quantized_weights_are_unpacked_on_any_device_or_refused(model_folder, monkeypatch):
-    config, asked = AutoConfig.from_pretrained(model_folder()), []
-    monkeypatch.setattr(files, "load_config", lambda path: config)
-    loader = lambda path, config, **_: asked.append(config.quantization_config) or (None, {"missing_keys": []})  # noqa: E731
-    monkeypatch.setattr(files.AutoModelForCausalLM, "from_pretrained", loader)
-    config.quantization_config = {"quant_method": "fp8"}
-    files.load_network(model_folder(), None)
-    assert asked == [{"quant_method": "fp8", "dequantize": True}]
-    config.quantization_config = {"quant_method": "awq"}
+def marked_as_quantized(source, folder, **quantization):
+    shutil.copytree(source, folder)
+    config = AutoConfig.from_pretrained(folder)
+    config.quantization_config = quantization
+    config.save_pretrained(folder)
+    return str(folder)
+
+
+def test_fp8_weights_are_multiplied_by_their_scales_also_where_a_gpu_could_keep_the_codes(
+    model_folder, tmp_path, monkeypatch
+):
+    folder = marked_as_quantized(model_folder(), tmp_path / "fp8", quant_method="fp8", weight_block_size=[4, 4])
+    weights, expected = load_file(f"{folder}/model.safetensors"), {}
+    for name in [name for name in weights if name.endswith("_proj.weight")]:
+        codes = (weights[name] * 64).to(torch.float8_e4m3fn)
+        scales = torch.full([size // 4 for size in codes.shape], 1 / 64)
+        weights |= {name: codes, f"{name}_scale_inv": scales}
+        expected[name] = codes.float() / 64
+    save_file(weights, f"{folder}/model.safetensors", metadata={"format": "pt"})
+    # Without a GPU, transformers would dequantize by itself.
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (9, 0))
+
+    loaded = files.load_network(folder, torch.float32).state_dict()
+
+    assert expected
+    torch.testing.assert_close({name: loaded[name] for name in expected}, expected, atol=0, rtol=0)
+
+
+def test_other_quantized_weights_are_refused(model_folder, tmp_path):
+    folder = marked_as_quantized(model_folder(), tmp_path / "awq", quant_method="awq")
     with pytest.raises(InputError, match="quantized with awq"):
-        files.load_network(model_folder(), None)
+        files.load_network(folder, None)
 
 
 def test_any_accelerator_of_torchs_is_chosen_and_a_missing_one_is_named(monkeypatch):

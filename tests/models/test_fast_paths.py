@@ -27,13 +27,13 @@ from strop.learning.packing import pack_cheaply
 from strop.learning.single_device import SingleDeviceLearner
 from strop.models.attention import flex
 from strop.models.attention.layout import Branch
-from strop.models.attention.paged import MANY_SPLITS, Paged, make_plan, splits_for
-from strop.models.attention.prefill import PagedPrefill
+from strop.models.attention.paged import MANY_SPLITS, PagedDecodeLayout, make_plan, splits_for
+from strop.models.attention.prefill import PagedPrefillLayout
 from strop.models.fast_paths import compiling
 from strop.models.fast_paths.switches import ON_GPU
 from strop.runs.folder import RunFolder
-from strop.sampling.embedded import cuda_graphs as graphs
-from strop.sampling.embedded.cuda_graphs import Decoder
+from strop.sampling.embedded import cuda_graphs
+from strop.sampling.embedded.cuda_graphs import MultiStepDecoder
 from strop.sampling.embedded.sampler import EmbeddedSampler
 from strop.sampling.sampler import SamplerSettings, SamplingParams
 
@@ -90,7 +90,7 @@ def test_paged_attention_equals_plain_attention(heads, key_heads, size, window, 
     expected_keys = keys.index_put((torch.from_numpy(spare[:, 0]),), key[:-1])
     table, plan = torch.from_numpy(table).to(DEVICE), torch.from_numpy(np.c_[plan, [0, 0, 1, 0]]).to(DEVICE)
     addresses = torch.tensor([[keys.data_ptr(), values.data_ptr(), table.data_ptr(), 0]], device=DEVICE)
-    output = Paged(plan, addresses, 2).at(0)(query, key, value, window, 0.2)
+    output = PagedDecodeLayout(plan, addresses, 2).at(0)(query, key, value, window, 0.2)
 
     assert torch.equal(keys, expected_keys) and torch.equal(values[spare[:, 0]], value[:-1])
     assert not output[-1].any(), "padding"
@@ -150,7 +150,7 @@ def sample_across_updates(plain_model, fast_model, update=lambda learner: learne
         turns = await asyncio.gather(*(sampler.generate(*each) for each in requests))
         turns.append(
             await sampler.generate([*start, *turns[0].ids, 3], SamplingParams(1))
-        )  # from what the bursts cached
+        )  # from what multi-step decoding cached
         assert sampler._engine.cache.room == sampler._engine.cache.capacity
         return [turn.ids for turn in turns], [value for turn in turns for value in turn.logprobs]
 
@@ -175,14 +175,14 @@ def sample_across_updates(plain_model, fast_model, update=lambda learner: learne
     ("architecture", "lora"),
     [("qwen3_window", {"rank": 2}), pytest.param("llama", None, marks=[pytest.mark.slow] * (DEVICE == "cpu"))],
 )
-def test_compiled_bursts_sample_what_plain_passes_do_also_after_an_update(
+def test_compiled_multi_step_decoding_samples_what_plain_passes_do_also_after_an_update(
     model_folder, compiler, monkeypatch, architecture, lora
 ):
     simulate(monkeypatch, real_compiler=True)
     plain, fast = plain_and_fast(model_folder(architecture), lora=lora)
     if DEVICE == "cpu":
         if compiler.backend == "inductor":  # its kernels cannot be recorded
-            monkeypatch.setattr(Decoder, "_record", lambda decoder, step: step)
+            monkeypatch.setattr(MultiStepDecoder, "_capture", lambda decoder, step: step)
         fast.fast.proven.add("training")
     compilations = []
     sample_across_updates(plain, fast, after_each=lambda: compilations.append(compiler.frame_count))
@@ -195,8 +195,8 @@ def test_graphs_of_the_real_kernel_outlive_an_update_and_share_one_pool_and_stre
     plain, fast = plain_and_fast(model_folder("odd_heads"))
     fast.fast.proven.add("sampling")  # the interpreter is slow
     sample_across_updates(plain, fast)
-    decoder = Decoder(fast)
-    decoder._graph(graphs._Shape(4, 1, False))
+    decoder = MultiStepDecoder(fast)
+    decoder._graph(cuda_graphs._Shape(4, 1, False))
     assert [shape.rows for shape in decoder._graphs] == [8, 4], "the largest comes first"
     assert captures[-1] == captures[-2], "graphs share memory only in one pool and on one stream"
 
@@ -235,7 +235,7 @@ def test_prefill_shows_each_row_exactly_its_ancestors_wherever_they_lie_in_the_c
         expected[row, path[-(window or 0) :]] = True
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(flex, "TILE", 4)
-        mask = PagedPrefill(branches, len(expected), torch.device("cpu"), None).block_mask(2 * len(slots), window)
+        mask = PagedPrefillLayout(branches, len(expected), torch.device("cpu"), None).block_mask(2 * len(slots), window)
         assert torch.equal(simulated_gpu.dense(mask, *expected.shape), expected)
     tiles = {(row // 4, slot // 4) for row, slot in expected.nonzero().tolist()}
     assert mask.kv_num_blocks.sum() == len(tiles), "no tile is read in vain"

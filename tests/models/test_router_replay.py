@@ -138,8 +138,8 @@ def test_a_servers_routed_experts_are_read_and_their_absence_is_noticed(kind):
         server = kind(
             SamplerSettings(use="vllm", urls=url), Served("", "float32", 99, 9, 9, route_shape=(3, 2)), url, False
         )
-        server._open.set()
-        server._is_inspected = True
+        server._accepting.set()
+        server._is_checked = True
         try:
             assert np.array_equal((await server.generate([1, 2, 3], SamplingParams(2))).routes, [choices])
             with pytest.raises(RunError, match="did not give the experts"):

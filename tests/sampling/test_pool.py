@@ -9,8 +9,7 @@ import pytest
 from strop import Outage, Recipe
 from strop.config.recipe_files import validate
 from strop.errors import InputError, RunError
-from strop.sampling.pool import pool
-from strop.sampling.pool import router as routing
+from strop.sampling.pool import pool, router
 from strop.sampling.pool.pool import Pool, ReplicaSet
 from strop.sampling.sampler import Generation, SamplerSettings, SamplingParams, Scores, Usage
 from strop.sampling.servers.connect import urls_of
@@ -24,10 +23,10 @@ class Simulated:
         self.name, self.shares_device, self.version, self.asked = name, name == "beside", None, []
         self.state, self.lives, self.is_stuck = "well", 9999, False
 
-    async def end_stay(self, stay):
+    async def end_stay(self, session):
         pass
 
-    async def generate(self, ids, params, stay):
+    async def generate(self, ids, params, session):
         self.asked.append((list(ids), self.version))
         self.lives -= 1
         await asyncio.sleep(99 if self.state == "stalled" else 0)
@@ -63,7 +62,7 @@ class Transport:
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
     monkeypatch.setattr(pool, "CHECK_EVERY_S", 0.01)
-    monkeypatch.setattr(routing, "_STRETCH_TOKENS", 4)
+    monkeypatch.setattr(router, "_CHUNK_TOKENS", 4)
 
 
 @contextlib.asynccontextmanager
@@ -130,7 +129,7 @@ def test_an_interrupted_turn_goes_on_elsewhere_from_its_tokens(fate):
 
 
 @run
-async def test_a_stop_string_across_two_stretches_ends_the_turn():
+async def test_a_stop_string_across_two_chunks_ends_the_turn():
     async with pool_of("a") as (sampler, _):
         turn = await sampler.generate([ord("a") - 1], SamplingParams(20, stop_strings=("def",)))
     assert (bytes(turn.ids), turn.ended_by, len(turn.logprobs)) == (b"abcdef", "stop_string", 6)

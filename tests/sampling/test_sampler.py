@@ -50,7 +50,9 @@ def count_rows(model, monkeypatch):
     st.booleans(),
     st.randoms(),
 )
-def test_every_row_reads_the_state_of_its_own_history_whatever_is_evicted(wishes, pages, budget, size, bursts, rng):
+def test_every_row_reads_the_state_of_its_own_history_whatever_is_evicted(
+    wishes, pages, budget, size, is_multi_step, rng
+):
     """The slots are simulated: each holds the history that was computed into it."""
     with mock.patch("strop.sampling.embedded.kv_cache._LEAST_PAGES", 1):
         cache, memory, running = PrefixCache(pages * size, size), {}, {}
@@ -65,7 +67,7 @@ def test_every_row_reads_the_state_of_its_own_history_whatever_is_evicted(wishes
 
     for tick in range(2000):
         running |= {Request(list(ids), len(ids) - 1): len(ids) + new for ids, new, at in wishes if at == tick}
-        decoding = [each for each in running if bursts and each.path and each.missing == 1]
+        decoding = [each for each in running if is_multi_step and each.path and each.missing == 1]
         batch = schedule([each for each in running if each not in decoding], cache, budget, (), len(decoding))
         assert len(batch.ids) <= budget
         paths = [each.path[: len(each.path) - back] for each in batch.branches for back in reversed(range(each.rows))]
@@ -81,7 +83,7 @@ def test_every_row_reads_the_state_of_its_own_history_whatever_is_evicted(wishes
                 if len(request.ids) < running[request]:
                     sample(request, path)
             cache.append(request.path, request.ids[len(request.path) : -1], own)
-            request.wanted = len(request.ids) - 1
+            request.next_output = len(request.ids) - 1
         for request in [each for each, end in running.items() if len(each.ids) == end]:
             request.release(cache)
             del running[request]

@@ -13,12 +13,11 @@ import pytest
 
 from strop.models.fast_paths.switches import ON_GPU, FastPaths
 from strop.runtime.cluster.replicas import EmbeddedReplica
-from strop.sampling.embedded import cuda_graphs as graphs
-from strop.sampling.embedded import engine
+from strop.sampling.embedded import cuda_graphs, engine
 from strop.sampling.embedded.job import Job
 from strop.sampling.embedded.sampler import EmbeddedSampler
 from strop.sampling.embedded.sessions import ReplicaSessions
-from strop.sampling.pool import router as routing
+from strop.sampling.pool import router
 from strop.sampling.pool.replica import ReplicaSession
 from strop.sampling.sampler import SamplerSettings, SamplingParams
 
@@ -43,15 +42,15 @@ WORKLOADS = {
 def counts(monkeypatch):
     counts, rng = Counter(), random.Random(0)
 
-    class Decoder:
+    class MultiStepDecoder:
         def __init__(self, model):
             self.paths = model.fast.on
 
-        def burst(self, cache, paths, ids, params, spare):
+        def decode_steps(self, cache, paths, ids, params, spare):
             rows, steps = spare.shape
             counts.update(graph_steps=steps, rows=rows * steps)
             for _ in range(steps):
-                yield graphs.Step([rng.getrandbits(16) for _ in range(rows)], [-1.0] * rows, None)
+                yield cuda_graphs.Step([rng.getrandbits(16) for _ in range(rows)], [-1.0] * rows, None)
 
     def one_pass(self, batch, jobs):
         decodes = any(branch.rows == 1 and len(branch.path) > PROMPT for branch in batch.branches)
@@ -60,10 +59,10 @@ def counts(monkeypatch):
         for job in batch.outputs:
             self._append(job, rng.getrandbits(16), -1.0)
 
-    monkeypatch.setattr(graphs, "Decoder", Decoder)
-    monkeypatch.setattr(engine.Engine, "_pass", one_pass)
+    monkeypatch.setattr(cuda_graphs, "MultiStepDecoder", MultiStepDecoder)
+    monkeypatch.setattr(engine.Engine, "_forward", one_pass)
     monkeypatch.setattr(engine, "TILE", 32)
-    monkeypatch.setattr(routing, "_STRETCH_TOKENS", 128)
+    monkeypatch.setattr(router, "_CHUNK_TOKENS", 128)
     monkeypatch.setattr("strop.sampling.embedded.sampler.prove", lambda model, trial: None)
     return counts
 
@@ -85,7 +84,7 @@ async def play(counts, workload, episodes, through_router=False, top_p=1.0):
     sampler = source = EmbeddedSampler(model, str, SamplerSettings())
     if through_router:
         (replica := EmbeddedReplica(model, sampler, False, 600)).name = "replica"
-        (source := routing.Router(str, 600)).set_members([replica], (), None)
+        (source := router.Router(str, 600)).set_members([replica], (), None)
 
     async def episode(number, turns):
         ids = [70_000 + number // GROUP] * PROMPT
@@ -99,7 +98,7 @@ async def play(counts, workload, episodes, through_router=False, top_p=1.0):
 
     for _ in range(2):
         await asyncio.gather(*(episode(number, WORKLOADS[workload](rng)) for number in range(episodes)))
-        await asyncio.sleep(0.01)  # the router ends its stays in the background
+        await asyncio.sleep(0.01)  # the router ends its sessions in the background
         counts.update(reported=(await sampler.release()).recomputed_tokens)
     found = {
         "eager": counts["eager_steps"] / (counts["eager_steps"] + counts["graph_steps"]),
@@ -148,9 +147,9 @@ def test_the_simulation_notices_decoding_that_leaves_the_graphs_for_a_waiting_re
     assert asyncio.run(play(counts, "bimodal", 144)).eager > 0.02
 
 
-def test_the_simulation_notices_a_session_for_each_stretch(counts, monkeypatch):
-    async def generate(stays, ids, params, stay):
-        with stays._sampler.session(params.max_tokens) as own:
+def test_the_simulation_notices_a_session_for_each_chunk(counts, monkeypatch):
+    async def generate(sessions, ids, params, session):
+        with sessions._sampler.session(params.max_tokens) as own:
             return await own(ids, params)
 
     monkeypatch.setattr(ReplicaSessions, "generate", generate)
@@ -161,16 +160,18 @@ def test_the_simulation_notices_a_session_for_each_stretch(counts, monkeypatch):
 def test_an_episode_that_is_cancelled_or_whose_process_has_died_gives_back_its_room(counts):
     async def main():
         sampler = EmbeddedSampler(simulated_model(), str, SamplerSettings())
-        stays, (dead, cancelled, waiting) = (
+        sessions, (dead, cancelled, waiting) = (
             ReplicaSessions(sampler, idle_s=0.05),
             (ReplicaSession(key, CAPACITY) for key in "abc"),
         )
-        await stays.generate([1, 2], SamplingParams(2), dead)
-        requests = [asyncio.create_task(stays.generate([3], SamplingParams(2), stay)) for stay in (cancelled, waiting)]
+        await sessions.generate([1, 2], SamplingParams(2), dead)
+        requests = [
+            asyncio.create_task(sessions.generate([3], SamplingParams(2), session)) for session in (cancelled, waiting)
+        ]
         await asyncio.sleep(0)
-        stays.end(cancelled)
+        sessions.end(cancelled)
         turns = await asyncio.wait_for(asyncio.gather(*requests), 30)
-        stays.end(waiting)
+        sessions.end(waiting)
         return [len(turn.ids) for turn in turns]
 
     assert asyncio.run(main()) == [0, 2]

@@ -30,7 +30,7 @@ from strop.models.memory.cards import Card
 from strop.models.memory.footprint import Footprint
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
-from strop.sampling.embedded import cuda_graphs as graphs
+from strop.sampling.embedded import cuda_graphs
 from support import trees
 from support.shapes import config_of
 
@@ -161,10 +161,10 @@ def training(name, lora, kernels, card, tokens, recomputes):
 def decoding(name, lora, truncates):
     """Of the largest graph. Uncompiled, it takes the most."""
     model = load(name, lora, "auto", "h100", 2)
-    estimate, shape = model.memory.sampling(0)["graphs"], graphs._Shape(MAX_DECODE_ROWS, 16, truncates)
+    estimate, shape = model.memory.sampling(0)["graphs"], cuda_graphs._Shape(MAX_DECODE_ROWS, 16, truncates)
     model.fast.on -= {"compile"}
     with torch.inference_mode():
-        decoder, buffers = graphs.Decoder(model), graphs._Buffers(shape.rows, model)
+        decoder, buffers = cuda_graphs.MultiStepDecoder(model), cuda_graphs._Buffers(shape.rows, model)
         with Meter() as meter:
             decoder._step(buffers, shape)
     return {"taken": meter.peak, "estimate": estimate, "waits": meter.waits}

@@ -48,6 +48,8 @@ HEAD_ROWS, CONTEXT, TEMPERATURE = 352, 1024, 0.7
 
 @dataclass(frozen=True)
 class Family:
+    """An architecture: its transformers type, its chat template, and how its tiny configuration differs."""
+
     model_type: str
     template: str
     text: dict = field(default_factory=dict)

@@ -16,7 +16,7 @@ from strop.models.attention import flex, kernels
 from strop.models.memory.budget import MemoryBudget
 from strop.models.memory.cards import Card
 
-COMPILING_MODULES = ("models.layers", "models.attention.flex", "sampling.choice", "learning.outputs")
+COMPILING_MODULES = ("models.layers", "models.attention.flex", "sampling.embedded.token_sampling", "learning.outputs")
 _HOST_READS = ("_local_scalar_dense", "nonzero", "masked_select", "lift_fresh", "unique")
 
 
@@ -51,7 +51,7 @@ class _Stream:
 
 
 def dense(mask, rows, columns):
-    """What FlexAttention would let each row see: whole tiles, and in partial ones what the mask's function allows."""
+    """Return what FlexAttention lets each row see: whole tiles, and in partial ones what the mask function allows."""
 
     def covered(counts, indices):
         is_listed = torch.arange(indices.shape[-1]) < counts[0, 0, :, None]
@@ -92,7 +92,7 @@ def launch(query, key, value, plan, addresses, outputs, log_weights, window, sca
 
 
 def install(monkeypatch, real_kernel=False, real_compiler=False):
-    """Models then take a GPU's paths. Returns a list, which gets each recorded graph's pool and stream."""
+    """Make models take a GPU's fast paths. Return a list that gets each captured graph's pool and stream."""
     captures = []
 
     def graph(recorder, pool, stream, **options):

@@ -1,4 +1,4 @@
-"""The trials that a run makes as it starts, on a small model with random weights."""
+"""The doctor's check of the fast paths: the trials that a run makes as it starts, on a small random model."""
 
 import tempfile
 import time
@@ -11,7 +11,7 @@ from strop.doctor.finding import Finding
 from strop.learning.learner import LearnerSettings
 from strop.learning.trial import training_trial
 from strop.models.fast_paths.switches import NEEDS, ON_CPU, ON_GPU, TITLES, FastPath
-from strop.models.fast_paths.trials import Bench, Trial
+from strop.models.fast_paths.trials import Trial, TrialRunner
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
 from strop.sampling.embedded.trial import SAMPLING
@@ -31,6 +31,7 @@ _NEEDED = {"cpu_products": "an x86 CPU with AVX2", "cpu_kernels": "Linux and a C
 
 
 def try_fast_paths(device: torch.device) -> Iterator[Finding]:
+    """Yield a finding for each fast path in sampling and in training, and for each that this device lacks."""
     with tempfile.TemporaryDirectory() as folder:
         config = transformers.AutoConfig.for_model("qwen3", **_SHAPE)
         transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
@@ -44,24 +45,26 @@ def try_fast_paths(device: torch.device) -> Iterator[Finding]:
 
 
 def _tried(model: Model, trial: Trial) -> Iterator[Finding]:
-    paths, passed = [path for path in trial.paths if path in model.fast], list[FastPath]()
+    paths = [path for path in trial.paths if path in model.fast]
     if not paths:
         return
-    bench = Bench(model, trial)
-    verdicts = {each.path: each for each in bench.one_by_one(paths)}
+    runner = TrialRunner(model, trial)
+    results = {result.path: result for result in runner.one_by_one(paths)}
+    passed: list[FastPath] = []
     for path in paths:
         name = f"{TITLES[path]}, in {trial.name}"
-        if not (verdict := verdicts.get(path)):
+        result = results.get(path)
+        if not result:
             yield Finding(name, "failed", f"It needs {TITLES[NEEDS[path]]}.")
-        elif verdict.problem:
-            yield Finding(name, "failed", verdict.problem, _CURES[path], verdict.first_s)
+        elif result.problem:
+            yield Finding(name, "failed", result.problem, _CURES[path], result.first_s)
         else:
             passed.append(path)
-            detail = f"It agrees with the plain path. A second time, it takes {_milliseconds(bench, passed):.0f} ms."
-            yield Finding(name, "ok", detail, seconds=verdict.first_s)
+            detail = f"It agrees with the plain path. A second time, it takes {_milliseconds(runner, passed):.0f} ms."
+            yield Finding(name, "ok", detail, seconds=result.first_s)
 
 
-def _milliseconds(bench: Bench, paths: list[FastPath]) -> float:
+def _milliseconds(runner: TrialRunner, paths: list[FastPath]) -> float:
     started = time.perf_counter()
-    bench.run_with(paths)
+    runner.run_with(paths)
     return 1000 * (time.perf_counter() - started)

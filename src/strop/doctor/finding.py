@@ -6,10 +6,11 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
-    """What became of one part. `absent` is no fault: the part is not installed, or is not for this device."""
+    """The result of checking one part. `absent` is no fault: the part is not installed, or is not for this device."""
 
     name: str
     status: Literal["ok", "failed", "absent"]
     detail: str = ""
     cure: str = ""
+    """What the user can do about it."""
     seconds: float | None = None

@@ -1,4 +1,4 @@
-"""The optional parts: the sandbox, inference servers, and the extras."""
+"""The doctor's checks of the optional parts: the sandbox, inference servers, and the extras."""
 
 import importlib.metadata
 import shutil
@@ -20,6 +20,7 @@ _FOR_CONTRIBUTORS = ("test", "lint")
 
 
 def try_sandbox() -> Finding:
+    """Run Python in the default sandbox."""
     started = time.perf_counter()
     try:
         Launcher.that_works(SandboxSettings())
@@ -30,7 +31,10 @@ def try_sandbox() -> Finding:
 
 
 def find_servers() -> Iterator[Finding]:
-    """They are not started: that takes a model and minutes, and a run checks its servers itself."""
+    """Yield whether vLLM and SGLang are installed, and new enough.
+
+    They are not started: that takes a model and minutes, and a run checks its servers itself.
+    """
     servers: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
     for name, server in servers.items():
         oldest = ".".join(map(str, server.OLDEST))
@@ -45,19 +49,26 @@ def find_servers() -> Iterator[Finding]:
 
 
 def find_extras() -> Iterator[Finding]:
+    """Yield, for each of strop's extras, whether its packages are installed in versions that it accepts."""
     metadata = importlib.metadata.metadata("strop")
-    optional = [each for each in map(Requirement, metadata.get_all("Requires-Dist") or ()) if each.marker]
+    requirements = [Requirement(text) for text in metadata.get_all("Requires-Dist") or ()]
     for extra in metadata.get_all("Provides-Extra") or ():
-        if extra in _FOR_CONTRIBUTORS:
-            continue
-        needed = [each for each in optional if each.marker and each.marker.evaluate({"extra": extra})]
-        found = [(each, version_of(each.name)) for each in needed]
-        name, cure = f"the extra {extra}", f"In strop's folder: pip install '.[{extra}]'"
-        wrong = [(each, has) for each, has in found if has and not each.specifier.contains(has, prereleases=True)]
-        if not all(has for _, has in found):
-            yield Finding(name, "absent", cure=cure)
-        elif wrong:
-            detail = " ".join(f"It needs {each.name}{each.specifier}, and has {has}." for each, has in wrong)
-            yield Finding(name, "failed", detail, cure)
-        else:
-            yield Finding(name, "ok", ", ".join(f"{each.name} {has}" for each, has in found))
+        if extra not in _FOR_CONTRIBUTORS:
+            needed = [need for need in requirements if need.marker and need.marker.evaluate({"extra": extra})]
+            yield _find_extra(extra, needed)
+
+
+def _find_extra(extra: str, requirements: list[Requirement]) -> Finding:
+    name = f"the extra {extra}"
+    cure = f"In strop's folder: pip install '.[{extra}]'"
+    installed, problems = [], []
+    for requirement in requirements:
+        version = version_of(requirement.name)
+        if not version:
+            return Finding(name, "absent", cure=cure)
+        installed.append(f"{requirement.name} {version}")
+        if not requirement.specifier.contains(version, prereleases=True):
+            problems.append(f"It needs {requirement.name}{requirement.specifier}, and has {version}.")
+    if problems:
+        return Finding(name, "failed", " ".join(problems), cure)
+    return Finding(name, "ok", ", ".join(installed))

@@ -1,4 +1,4 @@
-"""The doctor's report. It has no user's name and no host's, so that it can be pasted into a bug report."""
+"""The doctor's report. It names neither the user nor the host, so that it can be pasted into a bug report."""
 
 import os
 import platform
@@ -27,6 +27,7 @@ _PACKAGES = ("strop", "torch", "transformers", "triton", "peft")
 
 
 def examine() -> Report:
+    """Run every check, and return the report in the form that `strop doctor --json` prints."""
     machine = {
         "versions": ", ".join(f"{name} {version_of(name)}" for name in _PACKAGES if version_of(name)),
         "system": f"Python {platform.python_version()} on {platform.platform()}",
@@ -41,11 +42,13 @@ def examine() -> Report:
         except Exception as error:  # a report is needed most where things are broken
             findings.append(Finding("the device", "failed", describe(error), "Install a torch that fits the driver."))
         findings += [try_sandbox(), *find_servers(), *find_extras()]
-    at_home = [asdict(each) | {"detail": each.detail.replace(f"{Path.home()}/", "~/")} for each in findings]
-    return {"machine": machine, "findings": at_home}
+    home = f"{Path.home()}/"
+    anonymous = [asdict(finding) | {"detail": finding.detail.replace(home, "~/")} for finding in findings]
+    return {"machine": machine, "findings": anonymous}
 
 
 def as_text(report: Report) -> str:
+    """Format the report for a terminal."""
     lines = [f"{name:10}{text}" for name, text in report["machine"].items()] + [""]
     for finding in report["findings"]:
         seconds = "" if finding["seconds"] is None else f" ({finding['seconds']:.1f} s)"
@@ -68,8 +71,11 @@ def _describe_device(device: torch.device) -> str:
 
 
 def _unseen_gpu(device: torch.device) -> list[Finding]:
+    """Return a finding if the machine seems to have an NVIDIA GPU that torch cannot see."""
     if device.type != "cpu" or not shutil.which("nvidia-smi"):
         return []
-    cure = "Check CUDA_VISIBLE_DEVICES, and that the driver is new enough for this torch."
-    cure = cure if torch.version.cuda else "Install a build of torch for CUDA."
+    if torch.version.cuda:
+        cure = "Check CUDA_VISIBLE_DEVICES, and that the driver is new enough for this torch."
+    else:
+        cure = "Install a build of torch for CUDA."
     return [Finding("the GPU", "failed", "NVIDIA's tools are installed, but torch sees no GPU.", cure)]

@@ -1,4 +1,4 @@
-"""A critic: the policy's kind of model, with a head that gives one number for each token."""
+"""The critic (value model) that PPO trains beside the policy."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -14,14 +14,16 @@ _HEAD_FILE = "value_head.safetensors"
 
 
 class ValueModel(Model):
+    """The policy's architecture with a value head, which gives one number for each token and starts at zero."""
+
     def __init__(self, *args: Any, trained: Path | None = None, **options: Any) -> None:
         super().__init__(*args, trained=trained, **options)
-        self.experts = None  # the routes on record are the policy's
-        unused = self.network.get_output_embeddings().weight
-        if unused is not self.network.get_input_embeddings().weight:
-            self.masters.pop(unused.requires_grad_(False), None)
-        self.head = torch.nn.utils.skip_init(torch.nn.Linear, unused.shape[1], 1, device=self.device)
-        zeros = {name: torch.zeros_like(each) for name, each in self.head.state_dict().items()}
+        self.experts = None  # the recorded experts are the policy's, so the critic's routers choose freely
+        lm_head = self.network.get_output_embeddings().weight
+        if lm_head is not self.network.get_input_embeddings().weight:
+            self.masters.pop(lm_head.requires_grad_(False), None)
+        self.head = torch.nn.utils.skip_init(torch.nn.Linear, lm_head.shape[1], 1, device=self.device)
+        zeros = {name: torch.zeros_like(tensor) for name, tensor in self.head.state_dict().items()}
         self.head.load_state_dict(load_file(trained / _HEAD_FILE) if trained else zeros)
         self.masters |= {parameter: parameter.data for parameter in self.head.parameters()}
 
@@ -40,12 +42,12 @@ class ValueModel(Model):
     ) -> None:
         head = {}
 
-        def others() -> Iterator[tuple[str, Tensor]]:
+        def without_head() -> Iterator[tuple[str, Tensor]]:
             for name, tensor in tensors:
                 if name.startswith("value_head."):
                     head[name.partition(".")[2]] = tensor
                 else:
                     yield name, tensor
 
-        super().write(folder, others(), dtype, unties)
+        super().write(folder, without_head(), dtype, unties)
         save_file(head, folder / _HEAD_FILE)

@@ -1,7 +1,7 @@
-"""Router replay: notes which experts a model's own routers choose, or makes them choose given ones.
+"""Router replay for mixtures of experts: records which experts the routers choose, or forces given ones on them.
 
-Routers differ in their scores, groups and weights, but each ends in a top-k over the experts. Only the ids of that are
-replaced. Its values are read from the router's own scores, so the router still gets its gradient.
+Routers differ in their scores, groups and weights, but each ends in a top-k over the experts. Only the ids of that
+top-k are replaced. Its values are read from the router's own scores, so the router still gets its gradient.
 """
 
 from collections.abc import Callable
@@ -14,52 +14,70 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 Forced = NDArray[np.int16]
+"""The experts that a pass must use, with shape [rows, layers, experts per token]."""
 FREE = -1
-"""In place of a token's experts: it is left to the router."""
+"""Stands in `Forced` for a token whose experts are left to the router."""
 
 
 def shape_of(config: Any) -> tuple[int, int] | None:
-    """How many experts a layer has, and how many a token gets. None for a dense model."""
+    """Return how many experts a layer has and how many a token gets, or None for a dense model."""
     config = config.get_text_config()
     counts = (getattr(config, name, None) for name in ("num_experts", "num_local_experts", "n_routed_experts"))
-    experts, chosen = next(filter(None, counts), None), getattr(config, "num_experts_per_tok", None)
-    return (experts, chosen) if isinstance(experts, int) and isinstance(chosen, int) else None
+    per_layer = next(filter(None, counts), None)
+    per_token = getattr(config, "num_experts_per_tok", None)
+    if isinstance(per_layer, int) and isinstance(per_token, int):
+        return per_layer, per_token
+    return None
 
 
 def is_routed(layer: torch.nn.Module) -> bool:
+    """Return whether a decoder layer has routed experts."""
     return any("experts" in name for name, _ in layer.named_parameters())
 
 
 def use_grouped_products(network: Any) -> None:
-    """One product for all experts. transformers' own choice would copy an expert for each token in a CUDA graph."""
+    """Compute all of a layer's experts in one grouped matrix product.
+
+    Inside a CUDA graph, transformers' own choice would copy an expert's weights for each token.
+    """
     if network.config.get_text_config()._experts_implementation == "auto":
         network.set_experts_implementation("grouped_mm")
 
 
 def can_replay(config: Any) -> bool:
-    """DeepSeek-V2's router zeroes the scores of other groups, so a replayed expert might get no weight."""
+    """Return whether the model has routers that can be replayed.
+
+    DeepSeek-V2's cannot: it zeroes the scores of the other expert groups, so a replayed expert might get no weight.
+    """
     return bool(shape_of(config)) and vars(config.get_text_config()).get("topk_method") != "group_limited_greedy"
 
 
 class Routing:
-    """Of one pass. `forced` is (rows, layers, choices)."""
+    """The experts of one forward pass: those that were chosen, and any that are `forced`.
+
+    `shape` is the result of `shape_of`, by which a router's top-k is recognised. `forced` has shape [rows, layers,
+    experts per token].
+    """
 
     def __init__(self, shape: tuple[int, int], forced: Tensor | None = None) -> None:
         self.shape, self.forced = shape, forced
         self.chosen: dict[int, Tensor] = {}
-        """By layer."""
+        """The experts of each row, by layer."""
 
     def run(self, layer: int, work: Callable[..., Any], *args: Any) -> Any:
-        with _Router(self, layer):
+        """Call `work`, which runs this layer, while its router is being intercepted."""
+        with _RouterHook(self, layer):
             return work(*args)
 
     def choices(self, layers: int) -> Tensor:
-        """(rows, layers, choices). A dense layer has zeros, as in vLLM and SGLang."""
-        none = torch.zeros_like(next(iter(self.chosen.values())))
-        return torch.stack([self.chosen.get(layer, none) for layer in range(layers)], 1)
+        """Return the chosen experts as [rows, layers, experts per token]. Dense layers get 0, as in vLLM and SGLang."""
+        zeros = torch.zeros_like(next(iter(self.chosen.values())))
+        return torch.stack([self.chosen.get(layer, zeros) for layer in range(layers)], 1)
 
 
-class _Router(TorchFunctionMode):
+class _RouterHook(TorchFunctionMode):
+    """Intercepts the top-k of one layer's router."""
+
     def __init__(self, routing: Routing, layer: int) -> None:
         super().__init__()
         self._routing, self._layer = routing, layer

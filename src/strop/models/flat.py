@@ -1,4 +1,4 @@
-"""The exact path for any causal model: its stock forward pass, one sequence at a time."""
+"""The fallback for a model that cannot run over a token tree: its stock forward pass, one sequence at a time."""
 
 import copy
 from collections.abc import Callable, Sequence
@@ -10,11 +10,13 @@ from torch import Tensor
 from strop.models.attention.layout import Attend, Branch, Compiled, States, cache_argument, depths
 
 
-class Flat:
+class FlatLayout:
+    """Runs each branch as a whole sequence from its root. It is exact for any causal model, and shares no tokens."""
+
     compiled: Compiled = "no"
 
     def __init__(self, branches: Sequence[Branch], device: torch.device, states: States | None = None) -> None:
-        """With `states`, a branch of one token goes on from transformers' own cache."""
+        """With `states`, a branch of one token continues from the cache that transformers made for its parent."""
         self.branches, self._states = branches, states
         self.positions = torch.from_numpy(depths(branches)).to(device)
 
@@ -22,20 +24,27 @@ class Flat:
         raise TypeError("the model's own attention runs")
 
     def hidden(self, trunk: Any, tensor: Callable[[Sequence[int]], Tensor]) -> Tensor:
-        states, name, outputs = self._states, cache_argument(type(trunk).forward), []
+        """Return the last layer's hidden state for each row. `tensor` puts token ids on the device."""
+        states = self._states
+        cache_name = cache_argument(type(trunk).forward)
+        outputs = []
         for branch in self.branches if states is not None else _joined(self.branches):
-            ids, cache = branch.ids[: len(branch.path)], {}
-            if states and branch.rows == 1 and len(ids) > 1 and (known := states.get(int(branch.path[-2]))):
-                ids, cache = ids[-1:], {name: copy.deepcopy(known[0])}
+            ids = branch.ids[: len(branch.path)]
+            cache = {}
+            if states and branch.rows == 1 and len(ids) > 1:
+                parent_state = states.get(int(branch.path[-2]))
+                if parent_state:
+                    ids = ids[-1:]
+                    cache = {cache_name: copy.deepcopy(parent_state[0])}
             output = trunk(tensor(ids)[None], use_cache=states is not None, **cache)
             outputs.append(output.last_hidden_state[0, -branch.rows :])
             if states is not None:
-                states[int(branch.path[-1])] = {0: output[name]}
+                states[int(branch.path[-1])] = {0: output[cache_name]}
         return torch.cat(outputs)
 
 
 def _joined(branches: Sequence[Branch]) -> list[Branch]:
-    """One that goes on from the one before takes its place."""
+    """Merge each branch that continues the one before it into that one, so that their sequence is run only once."""
     joined: list[Branch] = []
     for branch in branches:
         if joined and len(branch.path) > branch.rows and branch.path[-branch.rows - 1] == joined[-1].path[-1]:

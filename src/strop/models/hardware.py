@@ -21,12 +21,14 @@ THREAD_NAME = "strop-model"
 
 
 def choose_device(name: str) -> torch.device:
+    """Return the device that a recipe's `device` names. `auto` is the first accelerator, or else the CPU."""
     if name == "cpu":
         return torch.device(name)
-    found, (kind, _, index) = torch.accelerator.current_accelerator(check_available=True), name.partition(":")
-    count = torch.accelerator.device_count() if found and kind in ("auto", found.type) else 0
-    if found and int(index or 0) < count:
-        return torch.device(found.type, int(index or 0))
+    kind, _, index = name.partition(":")
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if accelerator and kind in ("auto", accelerator.type) else 0
+    if accelerator and int(index or 0) < count:
+        return torch.device(accelerator.type, int(index or 0))
     if name != "auto":
         what = "GPUs" if kind == "cuda" else f"{kind} devices"
         raise InputError(f"device: torch sees {count} {what}, so {name} is not there. Use `auto`.")
@@ -34,23 +36,28 @@ def choose_device(name: str) -> torch.device:
 
 
 def device_thread(device: torch.device) -> ThreadPoolExecutor:
-    """All work on a device goes through one thread: it never overlaps, and never holds up the event loop.
+    """Return a thread for all work on one device, so that the work never overlaps or blocks the event loop.
 
-    On a CPU that includes loading. Each thread that computes gets an OpenMP team of its own, and with more members
-    than cores they sleep between operations, which slows every one.
+    On a CPU that includes loading. Each thread that computes gets an OpenMP thread pool of its own, and with more
+    threads than cores they sleep between operations, which slows all of them.
     """
-    return ThreadPoolExecutor(1, THREAD_NAME, *(torch.accelerator.set_device_index, (device,)) if device.index else ())
+    if device.index:
+        return ThreadPoolExecutor(1, THREAD_NAME, torch.accelerator.set_device_index, (device,))
+    return ThreadPoolExecutor(1, THREAD_NAME)
 
 
 def run_on(thread: ThreadPoolExecutor, work: Callable[..., T], /, *args: Any, **named: Any) -> T:
-    """Does the work on a device's thread, which this may already be, and waits for it."""
+    """Call `work` on a device's thread and wait for its result. The caller may already be on that thread."""
     if threading.current_thread().name.startswith(THREAD_NAME):
         return work(*args, **named)
     return thread.submit(work, *args, **named).result()
 
 
 def return_freed_memory(device: torch.device) -> None:
-    """Allocators keep what is freed, in pieces that the next phase's tensors may not fit and no server can use."""
+    """Give the allocator's free memory back to the driver or the operating system.
+
+    Allocators keep what is freed, in pieces that the next phase's tensors may not fit and that no server can use.
+    """
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
         return
@@ -59,29 +66,36 @@ def return_freed_memory(device: torch.device) -> None:
 
 
 def trim_heap() -> None:
-    """Gives the system the gaps between glibc's blocks, which otherwise add up from pass to pass."""
-    if sys.platform == "linux" and hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+    """Give the system the gaps between glibc's blocks, which otherwise add up from pass to pass."""
+    if sys.platform != "linux":
+        return
+    libc = ctypes.CDLL(None)
+    if hasattr(libc, "malloc_trim"):
         libc.malloc_trim(0)
 
 
 def take_peak_memory(device: torch.device) -> dict[str, int]:
-    """In bytes: the most that this process has had of main memory, and of a GPU's since the last call."""
-    peaks = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)}
-    if hasattr(own := torch.get_device_module(device), "max_memory_reserved"):
-        peaks |= {"allocated": own.max_memory_allocated(device), "reserved": own.max_memory_reserved(device)}
-        own.reset_peak_memory_stats(device)
+    """Return peak memory in bytes: this process's main memory so far, and a GPU's since the last call."""
+    unit = 1 if sys.platform == "darwin" else 1024
+    peaks = {"host": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit}
+    backend = torch.get_device_module(device)
+    if hasattr(backend, "max_memory_reserved"):
+        peaks |= {"allocated": backend.max_memory_allocated(device), "reserved": backend.max_memory_reserved(device)}
+        backend.reset_peak_memory_stats(device)
     return peaks
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has finished all of its queued work."""
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
 
 
 @functools.cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The speed of a large matrix product: the best of a few."""
-    size, times = 1024 if device.type == "cpu" else 8192, []
+    """Measure the device's speed in FLOP/s, as the best of a few large matrix products."""
+    size = 1024 if device.type == "cpu" else 8192
+    times = []
     matrix = torch.rand(size, size, generator=torch.Generator()).to(device, dtype)
     for _ in range(5):
         synchronize(device)

@@ -1,4 +1,4 @@
-"""Runs a model's own decoder layers with a pass's attention: as they are, compiled, or recomputed in backward."""
+"""Runs a model's own decoder layers with a layout's attention: eagerly, compiled, or with activation checkpointing."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -14,37 +14,38 @@ from strop.models.attention import hybrid
 from strop.models.attention.layout import Layout
 from strop.models.experts import Routing
 from strop.models.fast_paths.compiling import compiled
-from strop.models.memory.activations import keeping_only_products
+from strop.models.memory.activations import checkpoint_selectively
 
 
-def of_decoder(network: Any) -> list[nn.Module]:
-    """Not those of a vision tower."""
+def decoder_layers_of(network: Any) -> list[nn.Module]:
+    """Return the language model's decoder layers, without those of a vision tower."""
     decoder = network if network.config.get_text_config() is network.config else network.get_decoder()
-    return [each for each in decoder.modules() if isinstance(each, GradientCheckpointingLayer)]
+    return [module for module in decoder.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
-def take_over(layers: Sequence[nn.Module]) -> None:
-    """From now on the network's forward pass needs the keywords of `_run`."""
+def wrap(layers: Sequence[nn.Module]) -> None:
+    """Route each layer's `forward` through `_run`. The network's forward pass then needs the keywords of `_run`."""
     for index, layer in enumerate(layers):
         layer.forward = partial(_run, layer, index)
         if mixer := hybrid.mixer_of(layer):
             mixer.forward = partial(hybrid.mix, mixer)
 
 
-def hand_back(layers: Sequence[nn.Module]) -> None:
+def unwrap(layers: Sequence[nn.Module]) -> None:
+    """Give the layers their own `forward` back."""
     for module in filter(None, [*layers, *map(hybrid.mixer_of, layers)]):
         vars(module).pop("forward", None)
 
 
 @contextlib.contextmanager
 def recomputed(layers: Sequence[nn.Module]) -> Iterator[None]:
-    """For layers that have not been taken over."""
+    """Apply activation checkpointing, inside the block, to layers that are not wrapped."""
     for layer in layers:
         layer.forward = partial(checkpoint, _forward, layer, use_reentrant=False)
     try:
         yield
     finally:
-        hand_back(layers)
+        unwrap(layers)
 
 
 def _run(
@@ -59,6 +60,7 @@ def _run(
     routing: Routing | None,
     **kwargs: Any,
 ) -> Any:
+    """Run one layer. `recompute` keeps only its input for backward, and `keeps_products` its matrix products too."""
     forward = _forward
     if compiles and layout.compiled != "no":
         # A layer is told nothing that depends on its number, so all of them share one compiled program.
@@ -71,7 +73,7 @@ def _run(
     if recompute:
         return checkpoint(call, hidden, *args, use_reentrant=False)
     if keeps_products and torch.is_grad_enabled():
-        return keeping_only_products(call, hidden, *args)
+        return checkpoint_selectively(call, hidden, *args)
     return call(hidden, *args)
 
 

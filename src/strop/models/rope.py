@@ -1,6 +1,8 @@
-"""Phi's rotary scaling has two sets of factors, and the longest sequence of a batch decides which one all get.
+"""Pins Phi's rotary scaling (LongRoPE) to one set of factors for a whole run.
 
-A token's probability would then depend on its neighbours. So a run with a long context has the long ones throughout.
+It has short and long factors, and the longest sequence of a batch decides which set all sequences get. A token's
+probability would then depend on its neighbours in the batch. So a run with a long context uses the long factors
+throughout.
 """
 
 import json
@@ -11,17 +13,22 @@ _FILE = "pinned_rope.json"
 
 
 def depends_on_length(config: Any) -> bool:
+    """Return whether the model's rotary scaling changes with the length of a sequence."""
     return any(kind in str(_parameters(config)) for kind in ("longrope", "dynamic"))
 
 
 def pin(config: Any, tokens: int | None) -> None:
-    """Up to the original length, transformers takes the short factors by itself."""
-    if _is_long(parameters := _parameters(config), tokens):
+    """Overwrite the short factors with the long ones, if `tokens` is beyond the model's original length.
+
+    Up to that length, transformers takes the short factors by itself.
+    """
+    parameters = _parameters(config)
+    if _is_long(parameters, tokens):
         parameters |= {name: parameters[name.replace("short_", "long_")] for name in parameters if "short_" in name}
 
 
 def save_pin(config: Any, tokens: int | None, folder: Path) -> None:
-    """For an adapter's folder. A whole model's has the pinned values in its configuration."""
+    """Record the pin in an adapter's folder. A full model's folder has the pinned factors in its configuration."""
     if _is_long(_parameters(config), tokens):
         (folder / _FILE).write_text(json.dumps({"tokens": tokens}))
 
@@ -31,7 +38,9 @@ def _is_long(parameters: dict[str, Any], tokens: int | None) -> bool:
 
 
 def saved_pin(folder: str | Path) -> int | None:
-    return json.loads(file.read_bytes())["tokens"] if (file := Path(folder, _FILE)).is_file() else None
+    """Return the length that `save_pin` recorded in the folder, if it did."""
+    file = Path(folder, _FILE)
+    return json.loads(file.read_bytes())["tokens"] if file.is_file() else None
 
 
 def _parameters(config: Any) -> dict[str, Any]:

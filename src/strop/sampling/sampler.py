@@ -1,4 +1,4 @@
-"""The Sampler seam: token ids in, token ids and their log-probabilities out."""
+"""The `Sampler` interface (token ids in, token ids and their log-probabilities out), and its settings."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
@@ -12,53 +12,75 @@ from strop.services.http import Url
 from strop.settings import LocalPath, OneOrMany, PathOrHubId, Settings, refuse_unused
 
 Decode = Callable[[Sequence[int]], str]
+"""Turns token ids into text. A sampler needs it only to find stop strings."""
 
 
 class SamplerSettings(Settings):
+    """The inference engine that samples the rollouts. A bare value is its `use`."""
+
     short_form: ClassVar[str] = "use"
 
     use: Literal["embedded", "vllm", "sglang"] = "embedded"
+    """`embedded` is strop's own engine, which shares the learner's weights. `vllm` and `sglang` are inference servers,
+    which strop starts on loopback unless `urls` or `urls_file` names running ones."""
     cache_gb: PositiveFloat | None = None
-    """The most that attention state may take."""
+    """The most memory that the embedded sampler's KV cache may take, in GB; it grows to that with use. If it is not
+    set, the cache gets what sampling leaves free."""
     max_batch_tokens: PositiveInt | None = None
-    """The most tokens in one pass; longer prompts are computed in chunks."""
+    """The most tokens in one forward pass of the embedded sampler; longer prompts are prefilled in chunks. If it is not
+    set, it is 512 on a CPU and 8192 on a GPU."""
     urls: Annotated[list[Url], OneOrMany] = Field(default_factory=list)
+    """The URLs of servers that are already running. They must see the run folder, and have a context longer than
+    `rollout.max_context_tokens`."""
     urls_file: LocalPath | None = None
+    """A file with the URL of a running server on each line. It is read again throughout the run, so that servers can
+    join and leave."""
     api_key_env: str | None = None
+    """The environment variable that holds the API key of servers that are already running."""
     command: str | None = None
+    """The command that starts a server, which is best installed in an environment of its own. If it is not set, it is
+    `vllm serve` or `python -m sglang.launch_server`; a cluster starts one for each of `cluster.samplers`."""
     flags: str = ""
+    """Command-line flags to add to those with which strop starts a server, such as `--tp-size 2`."""
     sleeps: bool | None = None
-    """Whether a server gives up its memory while the learner trains. By default, if it is on the learner's GPU."""
+    """Whether a server gives up its GPU memory while the learner trains. If it is not set, a server sleeps when strop
+    starts it on a learner's GPU, where it has what the learner leaves free while it is awake."""
     router: Url | None = None
+    """The URL of an sglang-router to register the servers with, for other clients. strop's own requests go to each
+    server directly."""
     weight_sync: str = "auto"
     """How new weights reach a sampler in another process: `collective` for the embedded sampler on a cluster, and
     `disk` for servers. `auto` takes the one that fits."""
     timeout_s: PositiveFloat = 600.0
+    """How many seconds to wait for a server to start, for a request, and for a replica when there is none. An embedded
+    replica also stops keeping room in its KV cache for an episode that has been silent for so long."""
 
     @property
     def is_running(self) -> bool:
-        """Already, rather than started by strop."""
+        """Whether the servers are already running, rather than started by strop."""
         return bool(self.urls or self.urls_file)
 
     @model_validator(mode="after")
     def _applicable(self) -> Self:
-        of_embedded = {"cache_gb", "max_batch_tokens"}
+        changed = self.changed()
+        embedded_keys = {"cache_gb", "max_batch_tokens"}
         if self.use == "embedded":
-            idle, on = self.changed() - of_embedded - {"timeout_s", "weight_sync"}, "the embedded sampler"
+            refuse_unused(changed - embedded_keys - {"timeout_s", "weight_sync"}, "on the embedded sampler")
         elif self.is_running:
-            idle, on = self.changed() & {*of_embedded, "command", "flags"}, "a server that is already running"
+            refuse_unused(changed & {*embedded_keys, "command", "flags"}, "on a server that is already running")
         else:
-            idle, on = self.changed() & {*of_embedded, "api_key_env"}, "a server that strop starts"
-        if idle:
-            raise ValueError(f"`{min(idle)}` has no effect on {on}")
+            refuse_unused(changed & {*embedded_keys, "api_key_env"}, "on a server that strop starts")
         return self
 
 
 class ScorerSettings(SamplerSettings):
-    """A teacher, or the reference, on servers that are already running."""
+    """Running servers that score episodes for a teacher or for the reference, which strop then does not load."""
 
     use: Literal["vllm", "sglang"]
+    """The kind of server. For `forward_kl`, start vLLM with a `--max-logprobs` of at least
+    `algorithm.distill_top_k`."""
     model: PathOrHubId
+    """The teacher or the reference, as the recipe names it. The servers must say that they serve this model."""
 
     @model_validator(mode="after")
     def _has_servers(self) -> Self:
@@ -70,13 +92,16 @@ class ScorerSettings(SamplerSettings):
 
 @dataclass(frozen=True)
 class SamplingParams:
+    """How to sample one turn, as in vLLM's class of this name."""
+
     max_tokens: int
     seed: int = 0
-    """Below 2 ** 63."""
+    """It must be below 2 ** 63."""
     temperature: float = 1.0
-    """0 takes the likeliest token."""
+    """0 means greedy decoding."""
     top_p: float = 1.0
     top_k: int = 0
+    """0 keeps all tokens."""
     stop_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
     """The token that completes one is kept whole, even if it runs past it."""
@@ -84,23 +109,32 @@ class SamplingParams:
 
 @dataclass(frozen=True)
 class Generation:
+    """The tokens that one request sampled, including the stop token if there is one."""
+
     ids: tuple[int, ...]
     logprobs: tuple[float, ...]
-    """Under the tempered distribution, before top-k and top-p."""
+    """Each token's log-probability after the temperature, and before top-k and top-p."""
     versions: tuple[int, ...]
-    """The weights that sampled each token."""
+    """The weight version that sampled each token."""
     ended_by: Literal["stop_id", "stop_string", "length"]
     routes: tuple[Choices, ...] = field(default=(), compare=False)
-    """For each stretch that was sampled in one go: the experts of all tokens from the root up to its last but one."""
+    """For router replay, an entry for each chunk that was sampled without interruption: the experts of all tokens from
+    the start of the prompt to the chunk's last token but one."""
 
     def then(self, more: "Generation") -> "Generation":
-        ids, logprobs, versions = self.ids + more.ids, self.logprobs + more.logprobs, self.versions + more.versions
-        return Generation(ids, logprobs, versions, more.ended_by, self.routes + more.routes)
+        """Return this generation followed by its continuation."""
+        return Generation(
+            self.ids + more.ids,
+            self.logprobs + more.logprobs,
+            self.versions + more.versions,
+            more.ended_by,
+            self.routes + more.routes,
+        )
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Raw log-probabilities. At each position: that of the token there, and the likeliest ids with theirs."""
+    """Log-probabilities without temperature. For each position: that of its token, and the top-k ids with theirs."""
 
     logprobs: list[float]
     top_ids: list[list[int]]
@@ -108,15 +142,18 @@ class Scores:
 
 
 Generate = Callable[[Sequence[int], SamplingParams], Awaitable[Generation]]
+"""Samples one turn, given the token ids of its whole context."""
 
 
 @dataclass
 class Usage:
+    """What a sampler did over some time, for the metrics."""
+
     seconds: float = 0.0
-    """Spent computing, rather than waiting for requests."""
+    """The time spent computing, rather than waiting for requests."""
     flops: int = 0
     recomputed_tokens: int = 0
-    """Those that an episode had in the cache and lost, to memory pressure or to new weights."""
+    """The tokens that were prefilled again, because preemption or a weight sync took them from the KV cache."""
     replicas: int = 1
 
 
@@ -124,15 +161,23 @@ class Generator(Protocol):
     """The part of a sampler that an episode uses."""
 
     def session(self, most_sampled: int) -> AbstractContextManager[Generate]:
-        """Held by an episode for as long as it may ask for another turn."""
+        """Open a session, which an episode holds for as long as it may ask for another turn.
+
+        The sampler keeps the episode's tokens in its KV cache between turns. `most_sampled` is the most tokens that the
+        episode may sample in all.
+        """
         ...
 
 
 class Sampler(Generator, Protocol):
-    async def generate(self, ids: Sequence[int], params: SamplingParams) -> Generation: ...
+    """An inference engine as training sees it: the embedded sampler, or a pool of replicas."""
+
+    async def generate(self, ids: Sequence[int], params: SamplingParams) -> Generation:
+        """Sample a continuation of `ids`, outside any session."""
+        ...
 
     async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
-        """Of each token from `start` on."""
+        """Return the log-probability of each token from `start` on, and the `top_k` likeliest at its position."""
         ...
 
     async def sync_weights(self, version: int) -> None:
@@ -140,8 +185,9 @@ class Sampler(Generator, Protocol):
         ...
 
     async def release(self, until_update: bool = False) -> Usage:
-        """Gives up its caches, so that the learner has their memory. Returns what it did since the last time.
+        """Free the KV cache, so that the learner has its memory, and return the usage since the last call.
 
-        `until_update` says that the learner is about to change the weights. A sampler that shares them must wait.
+        `until_update` says that the learner is about to change the weights. A sampler that shares them then waits for
+        `sync_weights`.
         """
         ...

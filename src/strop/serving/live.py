@@ -1,7 +1,7 @@
-"""Shows an episode to its client while it is being sampled.
+"""Streams an episode to its client while it is being sampled.
 
-Whether a turn is the answer or a call is known only at its end. So the work goes out as reasoning, and the answer
-follows it. Only an agent without tools, whose first turn is its answer, can show that as it is written.
+Whether a turn is the answer or a tool call is known only at its end. So the work goes out as reasoning, and the answer
+follows it. Only an agent without tools, whose first turn is its answer, can stream that as it is written.
 """
 
 import contextlib
@@ -15,15 +15,21 @@ from strop.chat.chat import Chat
 from strop.episodes.episode import Episode
 from strop.episodes.messages import text_of
 from strop.sampling.sampler import Generate, Generation, Generator, SamplingParams
+from strop.sampling.stop_strings import find_stop
 
-_PIECE_TOKENS = 4
+_CHUNK_TOKENS = 4
 
 
 class Live:
-    """A sampler that asks the real one for a few tokens at a time, which its cache makes cheap."""
+    """Wraps a sampler to stream its text: it asks for a few tokens at a time, which the prefix cache makes cheap."""
 
     def __init__(self, sampler: Generator, episode: Episode, chat: Chat, show: Show, is_plain: bool) -> None:
-        self._sampler, self._episode, self._chat, self._show, self._is_plain = sampler, episode, chat, show, is_plain
+        """`show` gets a field's name and its new text. `is_plain` says that the first turn is the answer."""
+        self._sampler = sampler
+        self._episode = episode
+        self._chat = chat
+        self._show = show
+        self._is_plain = is_plain
         self._messages_shown = len(episode.messages)
 
     @contextlib.contextmanager
@@ -32,36 +38,43 @@ class Live:
             yield partial(self._generate, generate)
 
     async def _generate(self, generate: Generate, ids: Sequence[int], params: SamplingParams) -> Generation:
-        await self._show_results()
-        turn, sent = Generation((), (), (), "length"), dict[str, str]()
+        await self._show_tool_results()
+        turn = Generation((), (), (), "length")
+        shown: dict[str, str] = {}
         in_reasoning = reasoning.is_open(self._chat.codec.decode(ids[-8:]))
-        while turn.ended_by == "length" and (left := params.max_tokens - len(turn.ids)):
-            piece = await generate([*ids, *turn.ids], replace(params, max_tokens=min(left, _PIECE_TOKENS)))
-            turn = self._up_to_a_stop(turn.then(piece), len(turn.ids), params.stop_strings)
-            for field, text in self._parts(turn, in_reasoning).items():
-                if text.startswith(before := sent.get(field, "")) and text != before:
-                    sent[field] = text
+        while turn.ended_by == "length" and len(turn.ids) != params.max_tokens:
+            chunk_tokens = min(params.max_tokens - len(turn.ids), _CHUNK_TOKENS)
+            chunk = await generate([*ids, *turn.ids], replace(params, max_tokens=chunk_tokens))
+            turn = self._cut_at_stop(turn.then(chunk), len(turn.ids), params.stop_strings)
+            for field, text in self._settled_text(turn, in_reasoning).items():
+                before = shown.get(field, "")
+                if text.startswith(before) and text != before:
+                    shown[field] = text
                     await self._show(field, text[len(before) :])
         return turn
 
-    def _up_to_a_stop(self, turn: Generation, known: int, stops: Sequence[str]) -> Generation:
-        """The sampler does not see one that began in an earlier piece."""
-        for end in range(known + 1, len(turn.ids) + 1) if stops else ():
-            if any(stop in self._chat.codec.decode(turn.ids[:end]) for stop in stops):
-                return Generation(turn.ids[:end], turn.logprobs[:end], turn.versions[:end], "stop_string")
-        return turn
+    def _cut_at_stop(self, turn: Generation, checked: int, stops: Sequence[str]) -> Generation:
+        """End the turn at a stop string, which the sampler does not see if it began in an earlier chunk."""
+        end = find_stop(self._chat.codec.decode, turn.ids, stops, checked)
+        if end is None:
+            return turn
+        return Generation(turn.ids[:end], turn.logprobs[:end], turn.versions[:end], "stop_string")
 
-    def _parts(self, turn: Generation, in_reasoning: bool) -> dict[str, str]:
-        """Without what more tokens may yet change: half a character, or half a tag."""
-        text = self._chat.codec.decode(turn.ids[: -1 if turn.ended_by == "stop_id" else None]).rstrip("\ufffd")
+    def _settled_text(self, turn: Generation, in_reasoning: bool) -> dict[str, str]:
+        """Return the text by field, without what more tokens may yet change: half a character, or half a tag."""
+        ids = turn.ids[:-1] if turn.ended_by == "stop_id" else turn.ids
+        text = self._chat.codec.decode(ids).rstrip("\ufffd")
         if not self._is_plain:
             return {"reasoning_content": text}
-        before, opened, rest = text.rpartition("<")
-        is_half = opened and any(tag.startswith(opened + rest) for tag in (reasoning.OPEN[:-1], reasoning.CLOSE[:-1]))
-        split = self._chat.split(before if is_half else text, in_reasoning, [])
+        before, bracket, rest = text.rpartition("<")
+        if bracket and any(tag.startswith(bracket + rest) for tag in (reasoning.OPEN[:-1], reasoning.CLOSE[:-1])):
+            text = before
+        split = self._chat.split(text, in_reasoning, [])
         return {"reasoning_content": split.reasoning or "", "content": split.said.rstrip()}
 
-    async def _show_results(self) -> None:
-        new, self._messages_shown = self._episode.messages[self._messages_shown :], len(self._episode.messages)
-        for result in (each for each in new if each["role"] == "tool"):
-            await self._show("reasoning_content", f"\n[{result.get('name', 'result')}] {text_of(result)}\n")
+    async def _show_tool_results(self) -> None:
+        new_messages = self._episode.messages[self._messages_shown :]
+        self._messages_shown = len(self._episode.messages)
+        for message in new_messages:
+            if message["role"] == "tool":
+                await self._show("reasoning_content", f"\n[{message.get('name', 'result')}] {text_of(message)}\n")

@@ -1,6 +1,7 @@
-"""Context parallelism: each rank of a team has a slice of the rows, and attends over all rows for a slice of the heads.
+"""Context parallelism in the manner of DeepSpeed-Ulysses, for any layout.
 
-Swapping rows for heads leaves the tree's own attention as it is.
+Each rank of a process group has a slice of the rows. For attention, an all-to-all gives it all rows for a slice of the
+heads instead, which leaves the tree's own attention as it is.
 """
 
 from functools import partial
@@ -14,47 +15,60 @@ from torch.nn.functional import pad
 from strop.models.attention.layout import Attend, Compiled, Layout
 
 
-class _Swap(torch.autograd.Function):
+class _AllToAll(torch.autograd.Function):
     """Sends each rank its entry of the first dimension. It is its own inverse, and so its own gradient."""
 
     @staticmethod
-    def forward(context: Any, tensor: Tensor, team: dist.ProcessGroup) -> Tensor:
-        context.team, tensor = team, tensor.contiguous()
-        dist.all_to_all_single(swapped := torch.empty_like(tensor), tensor, group=team)
+    def forward(context: Any, tensor: Tensor, group: dist.ProcessGroup) -> Tensor:
+        context.group = group
+        tensor = tensor.contiguous()
+        swapped = torch.empty_like(tensor)
+        dist.all_to_all_single(swapped, tensor, group=group)
         return swapped
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor, None]:
-        return _Swap.apply(gradients[0], context.team), None
+        return _AllToAll.apply(gradients[0], context.group), None
 
 
 class Sliced:
+    """This rank's part of a `whole` layout under context parallelism.
+
+    The rows are padded with `padding` more, so that they divide among the ranks, and `rows` is this rank's slice.
+    """
+
     compiled: Compiled = "no"
 
-    def __init__(self, whole: Layout, team: dist.ProcessGroup) -> None:
-        self._whole, self._team, self._degree, self._length = whole, team, team.size(), len(whole.positions)
+    def __init__(self, whole: Layout, group: dist.ProcessGroup) -> None:
+        self._whole = whole
+        self._group = group
+        self._degree = group.size()
+        self._length = len(whole.positions)
         size = -(-self._length // self._degree)
         self.padding = size * self._degree - self._length
-        self.rows = slice(team.rank() * size, (team.rank() + 1) * size)
+        self.rows = slice(group.rank() * size, (group.rank() + 1) * size)
         self.positions = pad(whole.positions, (0, self.padding))[self.rows]
 
     def at(self, layer: int) -> Attend:
         return partial(self._attend, self._whole.at(layer))
 
     def _attend(
-        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, **more: Any
+        self, attend: Attend, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float, **extras: Any
     ) -> Tensor:
         rows, heads, _ = query.shape
         if key.shape[1] % self._degree:  # the heads that share a key would be parted from it
-            key, value = (each.repeat_interleave(heads // key.shape[1], 1) for each in (key, value))
+            key, value = (tensor.repeat_interleave(heads // key.shape[1], 1) for tensor in (key, value))
         query, key, value = map(self._all_rows, (query, key, value))
-        if "sinks" in more:
-            more["sinks"] = pad(more["sinks"], (0, -heads % self._degree)).view(self._degree, -1)[self._team.rank()]
-        output = pad(attend(query, key, value, window, scale, **more), (0, 0, 0, 0, 0, self.padding))
-        swapped: Tensor = _Swap.apply(output.unflatten(0, (self._degree, rows)), self._team)
+        if "sinks" in extras:
+            extras["sinks"] = pad(extras["sinks"], (0, -heads % self._degree)).view(self._degree, -1)[
+                self._group.rank()
+            ]
+        output = pad(attend(query, key, value, window, scale, **extras), (0, 0, 0, 0, 0, self.padding))
+        swapped: Tensor = _AllToAll.apply(output.unflatten(0, (self._degree, rows)), self._group)
         return swapped.transpose(0, 1).flatten(1, 2)[:, :heads]
 
     def _all_rows(self, tensor: Tensor) -> Tensor:
+        """Exchange this rank's rows of all heads for all rows of this rank's heads."""
         by_rank = pad(tensor, (0, 0, 0, -tensor.shape[1] % self._degree)).unflatten(1, (self._degree, -1))
-        swapped: Tensor = _Swap.apply(by_rank.transpose(0, 1), self._team)
+        swapped: Tensor = _AllToAll.apply(by_rank.transpose(0, 1), self._group)
         return swapped.flatten(0, 1)[: self._length]

@@ -10,14 +10,16 @@ from strop.models.attention.layout import Branch, depths
 from strop.models.fast_paths import cpu_kernels
 
 MAX_ROWS = 12
-"""Of a branch. For more, copying its keys together pays."""
+"""The most rows of a branch that attends in place. With more, it pays to copy its keys together."""
 
 
-class InPlace:
-    """The short branches of a pass. `starts` has the first row of each."""
+class InPlaceAttention:
+    """Attention for the short branches of a pass, with the C kernel. `starts` has the first row of each."""
 
     def __init__(self, branches: Sequence[Branch], starts: Sequence[int]) -> None:
-        self.rows = np.concatenate([start + np.arange(each.rows) for each, start in zip(branches, starts, strict=True)])
+        self.rows = np.concatenate(
+            [start + np.arange(branch.rows) for branch, start in zip(branches, starts, strict=True)]
+        )
         lengths = np.array([len(branch.path) for branch in branches])
         roots = np.repeat(lengths.cumsum() - lengths, [branch.rows for branch in branches])
         self._slots = torch.from_numpy(np.concatenate([branch.path for branch in branches]))

@@ -1,4 +1,4 @@
-"""The Triton kernels of paged attention. `paged.make_plan` describes the plan."""
+"""The Triton kernels of paged attention. `paged.make_plan` describes the plan that they read."""
 
 import triton
 import triton.language as tl
@@ -17,18 +17,20 @@ def launch(
     scale: float,
     max_group: int,
 ) -> None:
+    """Write the new keys and values to the KV cache, and then fill `outputs` and `log_weights` part by part."""
     rows, heads, size = query.shape
     key_heads, splits = key.shape[1], len(outputs) // 2
-    group, up = heads // key_heads, triton.next_power_of_2
-    store[(rows,)](key, value, plan, addresses, rows, WIDTH=key_heads * size, BLOCK=up(key_heads * size))
+    group, power_of_2 = heads // key_heads, triton.next_power_of_2
+    store[(rows,)](key, value, plan, addresses, rows, WIDTH=key_heads * size, BLOCK=power_of_2(key_heads * size))
     shape = {"KEY_HEADS": key_heads, "GROUP": group, "SIZE": size, "SPLITS": splits, "WINDOW": window}
-    blocks = {"BLOCK_M": max(16, up(max_group * group)), "BLOCK_N": 64, "BLOCK_D": max(16, up(size))}
+    blocks = {"BLOCK_M": max(16, power_of_2(max_group * group)), "BLOCK_N": 64, "BLOCK_D": max(16, power_of_2(size))}
     blocks["num_warps"] = 4 if blocks["BLOCK_M"] * blocks["BLOCK_D"] <= 32 * 128 else 8  # or registers would spill
     attend[(rows, key_heads, 2 * splits)](query, plan, addresses, outputs, log_weights, rows, scale, **shape, **blocks)
 
 
 @triton.jit
 def _pointer(address: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Load an address from memory, as a pointer that is aligned to 16 bytes."""
     return tl.multiple_of(tl.load(address).to(tl.pointer_type(dtype)), 16)
 
 
@@ -42,6 +44,7 @@ def store(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
+    """Write one row's new key and value to its slot in the KV cache. A row of length 0 is padding."""
     row = tl.program_id(0)
     length = tl.load(plan + row)
     if length > 0:
@@ -71,7 +74,11 @@ def attend(
     BLOCK_N: tl.constexpr,
     BLOCK_D: tl.constexpr,
 ) -> None:
-    """The first SPLITS parts cover a sequence's own keys. The others are the group's, which its leader does."""
+    """Attend over one part of a context, with an online softmax.
+
+    The first SPLITS parts cover a sequence's own keys. The other parts cover the prefix that its group shares, and the
+    group's leader computes them for all members.
+    """
     first, key_head, part = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     is_own = part < SPLITS
     shared = tl.load(plan + rows + first).to(tl.int32)
@@ -92,9 +99,9 @@ def attend(
         keys, values = _pointer(addresses, query.dtype.element_ty), _pointer(addresses + 1, query.dtype.element_ty)
         table = _pointer(addresses + 2, tl.int64) + tl.load(plan + 3 * rows + first)
 
-        best = tl.full([BLOCK_M], -1e30, tl.float32)  # finite, so that a part with no keys has weight 0 and no NaN
+        max_score = tl.full([BLOCK_M], -1e30, tl.float32)  # finite, so that a part with no keys has weight 0 and no NaN
         total = tl.zeros([BLOCK_M], tl.float32)
-        mixed = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
+        accumulator = tl.zeros([BLOCK_M, BLOCK_D], tl.float32)
         for tile in range(start, end, BLOCK_N):
             position = tile + tl.arange(0, BLOCK_N)
             slot = tl.load(table + position, position < end, 0)
@@ -104,13 +111,15 @@ def attend(
             scores = tl.where((position < end)[None, :], scores, float("-inf"))
             if WINDOW > 0:
                 scores = tl.where(position[None, :] >= lengths[:, None] - WINDOW, scores, float("-inf"))
-            higher = tl.maximum(best, tl.max(scores, 1))
-            weights, fade = tl.exp(scores - higher[:, None]), tl.exp(best - higher)
+            new_max = tl.maximum(max_score, tl.max(scores, 1))
+            weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(max_score - new_max)
             tile_values = tl.load(values + place, held, 0.0)
-            mixed = mixed * fade[:, None] + tl.dot(weights.to(tile_values.dtype), tile_values, input_precision="ieee")
-            total, best = total * fade + tl.sum(weights, 1), higher
+            accumulator = accumulator * rescale[:, None] + tl.dot(
+                weights.to(tile_values.dtype), tile_values, input_precision="ieee"
+            )
+            total, max_score = total * rescale + tl.sum(weights, 1), new_max
 
         total = tl.maximum(total, 1e-30)
         head += part * rows * KEY_HEADS * GROUP
-        tl.store(outputs + head[:, None] * SIZE + column[None, :], mixed / total[:, None], inside)
-        tl.store(log_weights + head, best + tl.log(total), real)
+        tl.store(outputs + head[:, None] * SIZE + column[None, :], accumulator / total[:, None], inside)
+        tl.store(log_weights + head, max_score + tl.log(total), real)

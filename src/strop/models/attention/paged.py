@@ -1,6 +1,6 @@
-"""Tree attention for decoding on a GPU: one new token for each sequence, read straight from the cache's slots.
+"""Paged attention for decoding on a GPU: one new token for each sequence, read straight from the KV cache's slots.
 
-Neighbouring sequences with a common start form a group, which reads that start once. The kernels find the cache
+Neighbouring sequences with a common prefix form a group, which reads that prefix once. The kernels find the KV cache
 through addresses in a tensor, so a CUDA graph stays valid when the cache grows, or is freed and made again.
 """
 
@@ -20,21 +20,26 @@ _BUSY_BLOCKS = 256
 
 
 def max_group(heads: int, key_heads: int) -> int:
-    """The kernel has a line for each head of a group that shares a key. More than 128 do not fit its registers."""
+    """Return the most sequences in a group.
+
+    The kernel has a line for each of a group's query heads that share a key head, and over 128 lines do not fit its
+    registers.
+    """
     return max(min(8, 128 // (heads // key_heads)), 1)
 
 
 def splits_for(paths: Sequence[Indices], key_heads: int) -> int:
-    """Into how many parts each context is cut. Many, if the longest would still be read when all else is done."""
+    """Return into how many parts each context is split: many, if the longest would otherwise finish last by itself."""
     even_share = sum(map(len, paths)) * key_heads / _BUSY_BLOCKS
     return MANY_SPLITS if max(map(len, paths)) / FEW_SPLITS > even_share else FEW_SPLITS
 
 
 def make_plan(paths: Sequence[Indices], spare: Indices, group_size: int) -> tuple[Indices, Indices]:
-    """A table of slots and the plan for reading it. `spare` has each sequence's slots for its next tokens.
+    """Return a table of slots and the plan for reading it. `spare` has each sequence's slots for its next tokens.
 
-    For each sequence, the plan has its length with the first new token, the length that its group shares, the size of
-    its group if it leads one, and the place in the table of its position 0. Only a leader's shared slots are listed.
+    The plan has a column for each sequence, and four rows: its length with the first new token, the length of the
+    prefix that its group shares, the size of its group if it leads one, and where its position 0 is in the table. The
+    shared slots are listed only for the group's leader.
     """
     plan = np.zeros((PLAN_ROWS, len(paths)), dtype=np.int64)
     parts, size, first = [], 0, 0
@@ -56,6 +61,8 @@ def make_plan(paths: Sequence[Indices], spare: Indices, group_size: int) -> tupl
 
 @dataclass(frozen=True)
 class _Layer:
+    """One layer's attention. It merges the parts of each context by their softmax weights."""
+
     plan: Tensor
     addresses: Tensor
     splits: int
@@ -67,11 +74,13 @@ class _Layer:
         return torch.sum(outputs * log_weights.softmax(0)[..., None], 0).to(query.dtype)
 
 
-class Paged:
+class PagedDecodeLayout:
+    """The layout for one decode step on a GPU. A row whose length in the `plan` is 0 is padding."""
+
     compiled: Compiled = "any_shape"
 
     def __init__(self, plan: Tensor, addresses: Tensor, splits: int) -> None:
-        """`addresses` has a row for each layer: of its keys, its values and the table. A length of 0 is padding."""
+        """`addresses` has a row for each layer, with the addresses of its keys, its values and the table of slots."""
         self._plan, self._addresses, self._splits = plan, addresses, splits
         self.positions = (plan[0] - 1).clamp(min=0)
 
@@ -83,11 +92,11 @@ class Paged:
 def _partial_attention(
     query: Tensor, key: Tensor, value: Tensor, plan: Tensor, addresses: Tensor, splits: int, window: int, scale: float
 ) -> tuple[Tensor, Tensor]:
-    """Stores the new keys and values. Returns an output and a log-weight for each part of the context."""
+    """Store the new keys and values, and return an output and a log-weight for each part of the context."""
     from strop.models.attention import kernels
 
     outputs, log_weights = _allocate(query, key, value, plan, addresses, splits)
-    query, key, value = (each.contiguous() for each in (query, key, value))
+    query, key, value = (tensor.contiguous() for tensor in (query, key, value))
     group_size = max_group(query.shape[1], key.shape[1])
     kernels.launch(query, key, value, plan, addresses, outputs, log_weights, window, scale, group_size)
     return outputs, log_weights

@@ -18,7 +18,7 @@ _CACHE_VARIABLE = "TORCHINDUCTOR_CACHE_DIR"
 
 @cache
 def compiled(function: Callable[..., Any], title: str, any_shape: bool) -> Callable[..., Any]:
-    """`function` as one program for each shape, or else for `any_shape`. `title` names it to the user."""
+    """Return `function` compiled, once for each shape or else for `any_shape`. `title` names it to the user."""
     _keep_programs()
     program = torch.compile(
         function, backend=partial(_announced, title), fullgraph=True, dynamic=None if any_shape else False
@@ -37,7 +37,11 @@ def _announced(title: str, graph: Any, inputs: Any) -> Any:
 
 
 def _keep_programs() -> None:
-    """torch's own cache is a temporary folder, which a restart or a new job empties. It notes that in the variable."""
+    """Point inductor's cache at strop's cache folder, unless the user has chosen one.
+
+    torch's default is a temporary folder, which a restart or a new job empties. torch also writes that default into the
+    variable, so the variable being set does not mean that the user set it.
+    """
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     if os.environ.get(_CACHE_VARIABLE, default_cache_dir()) == default_cache_dir():

@@ -32,7 +32,7 @@ static inline __attribute__((always_inline)) void tile(const float *weights, con
 }
 
 // outputs[rows, height] = inputs[rows, width] @ weights[height, width].T, with height >= TILE.
-// BLAS would rearrange the weights. This rearranges the few inputs, into `turned`, and streams the weights as they lie.
+// BLAS would rearrange the weights. This transposes the few inputs, into `turned`, and streams the weights as they lie.
 void product(const float *inputs, const float *weights, float *outputs, float *turned, int64_t rows, int64_t width,
              int64_t height, int64_t threads) {
 #pragma omp parallel num_threads(threads)

@@ -1,11 +1,11 @@
-"""Faster products on a CPU, in fp32.
+"""Faster linear layers and embeddings on a CPU, in fp32.
 
 BLAS rearranges the weights in every product, which for the few rows of a decode step costs as much as the arithmetic.
-`cpu_kernels` avoids that. Without it, the sampler keeps a copy that is rearranged once, and that exists only while
+`cpu_kernels` avoids that. Without it, the sampler keeps a packed copy of the weights, which exists only while the
 gradients, which are as large, do not.
 
-Autograd makes each weight's gradient in new memory, and then adds it to the earlier ones. For the head that is its
-whole matrix for every chunk. Here the product itself adds to `.grad`.
+Autograd makes each weight's gradient in new memory, and then adds it to the earlier ones. For the output head, that is
+its whole matrix for every chunk. Here the product itself adds to `.grad`.
 """
 
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from strop.models.fast_paths import cpu_kernels
 from strop.models.fast_paths.switches import FastPaths
-from strop.models.memory.activations import once
+from strop.models.memory.activations import compute_once
 from strop.models.memory.slabs import Slabs
 
 _TYPICAL_ROWS = 32
@@ -23,6 +23,8 @@ _activations, _gradients = Slabs(), Slabs()
 
 
 class _Product(torch.autograd.Function):
+    """A linear layer whose output lives in a slab, and whose backward pass adds to `weight.grad` in place."""
+
     @staticmethod
     def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.weight = weight
@@ -33,21 +35,27 @@ class _Product(torch.autograd.Function):
             torch.mm(input.reshape(-1, weight.shape[1]), weight.T, out=output.view(-1, len(weight)))
             return [output if bias is None else output.add_(bias)]
 
-        return once(multiply)[0]
+        return compute_once(multiply)[0]
 
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, None, Tensor | None]:
-        weight, [input], [gradient] = context.weight, context.saved_tensors, gradients
+        weight = context.weight
+        [input] = context.saved_tensors
+        [gradient] = gradients
         rows = gradient.reshape(-1, len(weight))
-        of_input, of_weight, of_bias = context.needs_input_grad
-        if of_weight and weight.grad is None:
+        needs_input, needs_weight, needs_bias = context.needs_input_grad
+        if needs_weight and weight.grad is None:
             weight.grad = torch.mm(rows.T, input.reshape(len(rows), -1), out=_gradients.empty(*weight.shape))
-        elif of_weight:
+        elif needs_weight:
             weight.grad.addmm_(rows.T, input.reshape(len(rows), -1))
-        return gradient @ weight if of_input else None, None, rows.sum(0) if of_bias else None
+        input_gradient = gradient @ weight if needs_input else None
+        bias_gradient = rows.sum(0) if needs_bias else None
+        return input_gradient, None, bias_gradient
 
 
 class _Lookup(torch.autograd.Function):
+    """An embedding whose backward pass adds to `weight.grad` in place."""
+
     @staticmethod
     def forward(context: Any, ids: Tensor, weight: Tensor, padding_id: int | None) -> Tensor:
         context.ids, context.weight, context.padding_id = ids.flatten(), weight, padding_id
@@ -57,7 +65,7 @@ class _Lookup(torch.autograd.Function):
     def backward(context: Any, *gradients: Tensor) -> tuple[None, None, None]:
         ids, weight = context.ids, context.weight
         rows = gradients[0].reshape(len(ids), -1)
-        if context.padding_id is not None:  # torch never trains that one
+        if context.padding_id is not None:  # torch never trains the padding token's embedding
             rows = rows * (ids != context.padding_id)[:, None]
         if weight.grad is None:
             weight.grad = _gradients.empty(*weight.shape).zero_()
@@ -101,18 +109,21 @@ class _Embedding(nn.Embedding):
 
 
 def has_cpu_products() -> bool:
+    """Return whether this CPU and this build of torch can pack weights."""
     return torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
 def use_cpu_products(network: nn.Module, fast: FastPaths) -> None:
-    """Its linear layers and embeddings take them for as long as `fast` has them on."""
-    kinds = {nn.Linear: _Linear, nn.Embedding: _Embedding}
+    """Make the network's linear layers and embeddings take the CPU's fast paths, for as long as `fast` has them on."""
+    replacements = {nn.Linear: _Linear, nn.Embedding: _Embedding}
     for layer in network.modules():
-        if kind := kinds.get(type(layer)):
-            layer.__class__, vars(layer)["fast"] = kind, fast
+        if replacement := replacements.get(type(layer)):
+            layer.__class__ = replacement
+            vars(layer)["fast"] = fast
 
 
 def drop_packed(network: nn.Module) -> None:
+    """Free the packed copies of the weights. They are made again at their next use."""
     for layer in network.modules():
         if isinstance(layer, _Linear):
             layer.packed = None

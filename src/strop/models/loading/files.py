@@ -16,11 +16,12 @@ from strop.models import rope
 
 WITH_VISION = ("idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 """The kinds of model that can be given images. Others that have a vision tower take text only."""
-_UNPACKED = ("fp8", "mxfp4")
+_DEQUANTIZED = ("fp8", "mxfp4")
+"""The quantization methods that transformers can dequantize as it loads."""
 
 
 def base_of(path: str) -> str | None:
-    """The model that an adapter's folder builds on. None for a whole model."""
+    """Return the model that an adapter's folder builds on, or None if `path` is a full model."""
     config = Path(path) / "adapter_config.json"
     if not config.is_file():
         return None
@@ -29,12 +30,15 @@ def base_of(path: str) -> str | None:
     return str(pinned) if Path(base).name == "base" and pinned.is_dir() else base
 
 
-def whole(path: str) -> str:
-    return whole(base) if (base := base_of(path)) else path
+def full_model_of(path: str) -> str:
+    """Return the full model under any adapters, which is `path` itself if that is not an adapter's folder."""
+    base = base_of(path)
+    return full_model_of(base) if base else path
 
 
 @contextlib.contextmanager
 def _reading(path: str) -> Iterator[None]:
+    """Turn a failure to read the model's files into an InputError."""
     if Path(path).is_absolute() and not Path(path).is_dir():
         raise InputError(f"model: there is no folder {path}")
     try:
@@ -44,68 +48,79 @@ def _reading(path: str) -> Iterator[None]:
 
 
 def load_config(path: str) -> Any:
-    with _reading(path := whole(path)):
+    """Return the transformers configuration of the model, or of an adapter's base."""
+    path = full_model_of(path)
+    with _reading(path):
         return AutoConfig.from_pretrained(path, trust_remote_code=False)
 
 
 def network_class(config: Any) -> Any:
+    """Return the auto class that loads this model, or raise an InputError if it cannot be trained."""
     if getattr(config, "is_encoder_decoder", False):
         raise InputError(f"model: a {config.model_type} model is not a causal language model")
-    if (method := (getattr(config, "quantization_config", None) or {}).get("quant_method", "fp8")) not in _UNPACKED:
+    quantization = getattr(config, "quantization_config", None) or {}
+    method = quantization.get("quant_method", "fp8")
+    if method not in _DEQUANTIZED:
         raise InputError(f"model: its weights are quantized with {method}, and cannot be trained. Use the original.")
     takes_images = config.model_type in WITH_VISION or type(config) not in AutoModelForCausalLM._model_mapping
     return AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
 
 
 def trunk_of(network: Any) -> Any:
-    """All but the head."""
+    """Return the network without its output head."""
     return getattr(network, "model", network) if network.base_model is network else network.base_model
 
 
 def longest_context(config: Any) -> int | None:
+    """Return the context length that the model was made for, if its configuration says."""
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
 def load_tokenizer(path: str) -> Any:
-    with _reading(path := path if (Path(path) / "tokenizer_config.json").is_file() else whole(path)):
+    """Return the folder's own tokenizer, or for an adapter without one its base's."""
+    if not (Path(path) / "tokenizer_config.json").is_file():
+        path = full_model_of(path)
+    with _reading(path):
         return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
 
 
 def load_end_ids(path: str) -> list[int]:
-    """The tokens at which the model's makers stop generation."""
+    """Return the EOS token ids of the model's generation config."""
     try:
-        ids = GenerationConfig.from_pretrained(whole(path)).eos_token_id
+        ids = GenerationConfig.from_pretrained(full_model_of(path)).eos_token_id
     except OSError:
         return []
     return [ids] if isinstance(ids, int) else list(ids or ())
 
 
 def load_network(path: str, dtype: torch.dtype | None, rope_tokens: int | None = None) -> Any:
-    """The model as stock transformers runs it, with any adapter merged in. Without a dtype, as its files have it."""
+    """Return the stock transformers model, with any adapter merged in. Without a dtype, it keeps that of its files."""
     if base_of(path):
         network = load_unmerged(path, rope_tokens).merge_and_unload().requires_grad_()
         for parameter in network.parameters():  # not the buffers: rotary frequencies need their precision
             parameter.data = parameter.data.to(dtype)
         return network
-    rope.pin(config := load_config(path), rope_tokens)
+    config = load_config(path)
+    rope.pin(config, rope_tokens)
     if quantized := getattr(config, "quantization_config", None):
         quantized["dequantize"] = True  # or on a GPU, the codes would be trained without their scales
     elif not dtype:  # the tensors decide: a checkpoint may say bfloat16 beside its fp32 master weights
         config.dtype = config.get_text_config().dtype = None
-    # transformers' default attention leaves a cap out, and does not say so.
+    # transformers' default attention ignores a soft cap, and does not say so.
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
     options = {"dtype": dtype or "auto", "attn_implementation": attention, "output_loading_info": True}
     with _reading(path):
         loaded = network_class(config).from_pretrained(path, config=config, trust_remote_code=False, **options)
-    network, found = loaded
-    if missing := sorted(found["missing_keys"]):
+    network, loading_info = loaded
+    if missing := sorted(loading_info["missing_keys"]):
         raise InputError(f"model: {path} lacks {len(missing)} of its weights, such as {missing[0]}")
     return network
 
 
 def load_unmerged(path: str, rope_tokens: int | None = None) -> Any:
-    """In fp32, and under peft if the folder holds an adapter."""
-    if not (base := base_of(path)):
+    """Return the model in fp32, as a `PeftModel` if the folder holds an adapter."""
+    base = base_of(path)
+    if not base:
         return load_network(path, torch.float32)
     from peft import PeftModel
 
@@ -115,14 +130,17 @@ def load_unmerged(path: str, rope_tokens: int | None = None) -> Any:
 
 
 def fingerprint(path: str) -> str:
-    """A hub id, or for a folder a digest that holds wherever it is moved. It samples the weights, to stay quick."""
+    """Return what identifies a model: its hub id, or for a folder a digest that holds wherever it is moved.
+
+    The digest reads only samples of the weights, to stay quick.
+    """
     if not Path(path).is_dir():
         return path
     digest = hashlib.sha256()
-    for file in sorted(each for pattern in ("*.safetensors", "*.bin") for each in Path(path).glob(pattern)):
+    for file in sorted([*Path(path).glob("*.safetensors"), *Path(path).glob("*.bin")]):
         size = file.stat().st_size
         with file.open("rb") as weights:
-            for place in range(0, size, max(size // 256, 4096)):
-                weights.seek(place)
+            for offset in range(0, size, max(size // 256, 4096)):
+                weights.seek(offset)
                 digest.update(weights.read(4096))
     return f"weights {digest.hexdigest()[:12]}"

@@ -1,4 +1,4 @@
-"""Chooses how a model is run, by comparing each way with transformers' own forward pass."""
+"""The self-check at loading: it decides how a model is run, by comparing each way with transformers' forward pass."""
 
 import logging
 from collections.abc import Sequence
@@ -27,6 +27,10 @@ _KINDS = {"full_attention", "sliding_attention", "linear_attention"}
 
 @torch.no_grad()
 def choose_path(model: "Model") -> None:
+    """Give the model tree attention if that matches its stock logits, or else the flat path.
+
+    Refuse it if neither does.
+    """
     name = model.network.config.model_type
     ids = np.random.default_rng(0).integers(model.vocabulary, size=12).tolist()
     fork = ids[:4] + ids[8:]
@@ -36,7 +40,8 @@ def choose_path(model: "Model") -> None:
         raise InputError(f"model: this {name} model does not run as a causal language model: {error}") from None
     tree = [Branch(np.arange(8), 8, ids), Branch(np.r_[0:4, 8:12], 4, fork)]
     model.use_tree(True)
-    if problem := _tree_problem(model, ids, tree, stock):
+    problem = _tree_problem(model, ids, tree, stock)
+    if problem:
         model.use_tree(False)
         if model.vision:
             raise InputError(f"model: strop does not support this {name} model: over a token tree, {problem}.")
@@ -44,19 +49,20 @@ def choose_path(model: "Model") -> None:
             raise InputError(f"model: strop does not support this {name} model. Even as it stands, {flat_problem}.")
         model.keeps_states = not _difference(model, stock, lambda: _sampled(model, fork))
         log.warning("This %s model takes the slow, exact path, and shares no tokens: %s.", name, problem)
-    if model.vision and model.vision.processor.is_there:
+    if model.vision and model.vision.processor.is_available:
         _check_images(model)
     if experts.shape_of(model.network.config) and model.settings.router_replay and not model.experts:
         log.warning("The routers of this %s model cannot be replayed, so they choose anew in training.", name)
 
 
 def _check_images(model: "Model") -> None:
+    """Raise an InputError unless a sequence with an image gets transformers' logits."""
     assert model.vision
     pixels = np.random.default_rng(0).integers(256, size=(32, 160, 3), dtype=np.uint8)  # thin, so it has few tiles
     processor, url = model.vision.processor, as_url(PIL.Image.fromarray(pixels))
     ids = [1, *processor.ids(url), 1, 2, 3]
     plain = model.tensor(without_patches(ids)[0])[None]
-    inputs: dict[str, Any] = {name: each.to(model.device) for name, each in processor.pixels(url).items()}
+    inputs: dict[str, Any] = {name: tensor.to(model.device) for name, tensor in processor.pixels(url).items()}
     if "image_grid_thw" in inputs:
         inputs["mm_token_type_ids"] = (plain == processor.token).int()
     model.use_tree(False)
@@ -68,14 +74,14 @@ def _check_images(model: "Model") -> None:
 
 
 def _tree_problem(model: "Model", ids: list[int], tree: list[Branch], stock: Tensor) -> str | None:
-    """It also notes what the model's layers ask for."""
+    """Return why the model cannot run over a tree. If it can, note on it what its layers need, and return None."""
     config, probe = model.network.config.get_text_config(), model.layout(tree)
     assert isinstance(probe, Blocks)
     shape = experts.shape_of(config)
     routing = shape and experts.Routing(shape)
     if problem := _difference(model, stock, lambda: model.hidden(ids, probe, routing=routing)[8:]):
         return problem
-    # These lie further away than the probe sees.
+    # The probe is too short to reveal windows, chunks or sparse attention that a layer applies through its own mask.
     kinds = set(getattr(config, "layer_types", None) or ["sliding_attention"]) - {"full_attention", "linear_attention"}
     is_local = getattr(config, "sliding_window", None) and kinds and getattr(config, "use_sliding_window", True)
     if (is_local and probe.windows == {None}) or kinds - _KINDS or getattr(config, "index_topk", None):
@@ -85,13 +91,8 @@ def _tree_problem(model: "Model", ids: list[int], tree: list[Branch], stock: Ten
     if problem := _difference(model, stock, lambda: _sampled(model, tree[1].ids)):
         return problem
     routed = {number for number, layer in enumerate(model.decoder_layers) if experts.is_routed(layer)}
-    if (
-        model.settings.router_replay
-        and experts.can_replay(config)
-        and routing
-        and routed
-        and routed == routing.chosen.keys()
-    ):
+    found_every_router = routing and routed and routed == routing.chosen.keys()
+    if model.settings.router_replay and experts.can_replay(config) and found_every_router:
         model.experts = shape
     model.windows = probe.windows
     is_plain = probe.is_plain and not model.recurrent
@@ -101,7 +102,7 @@ def _tree_problem(model: "Model", ids: list[int], tree: list[Branch], stock: Ten
 
 
 def _sampled(model: "Model", ids: Sequence[int]) -> Tensor:
-    """The states from the fifth token on, as the sampler gets them: in passes that go on from a cache."""
+    """Return the hidden states from the fifth token on, as the sampler gets them: in passes over a KV cache."""
     cache: dict[int, list[Tensor]] = {}
     states: States = {}
 
@@ -111,11 +112,15 @@ def _sampled(model: "Model", ids: Sequence[int]) -> Tensor:
         return cache[layer]
 
     passes = [(0, 4), (4, 5), (5, 7), (7, 8)]
-    layouts = [model.layout([Branch(np.arange(end), end - start, ids)], store, states) for start, end in passes]
-    return torch.cat([model.hidden(ids[slice(*own)], each) for own, each in zip(passes, layouts, strict=True)])[4:]
+    outputs = []
+    for start, end in passes:
+        layout = model.layout([Branch(np.arange(end), end - start, ids)], store, states)
+        outputs.append(model.hidden(ids[start:end], layout))
+    return torch.cat(outputs)[4:]
 
 
 def _difference(model: "Model", stock: Tensor, hidden: Any) -> str | None:
+    """Return how the logits from calling `hidden` differ from the `stock` ones, or None if they agree."""
     try:
         ours = model.logits(hidden())
     except (InputError, torch.OutOfMemoryError):

@@ -1,4 +1,4 @@
-"""A model's folder from weights that come one at a time, so that it is never whole in memory."""
+"""Writes a model folder from weights that come one at a time, so that the model is never whole in memory."""
 
 import copy
 import json
@@ -19,15 +19,20 @@ Named = Iterable[tuple[str, Tensor]]
 
 
 def write_model(network: Any, tensors: Named, folder: Path, dtype: torch.dtype, unties: bool) -> None:
+    """Write `tensors` with the network's buffers and configuration. With `unties`, a tied head is written as a copy."""
     config = copy.deepcopy(network.config)
-    ends = network.get_input_embeddings(), network.get_output_embeddings()
-    first, last = (next(f"{name}.weight" for name, each in network.named_modules() if each is end) for end in ends)
-    unties = unties and config.tie_word_embeddings
-    config.dtype, config.tie_word_embeddings = dtype, config.tie_word_embeddings and not unties
+    embedding_name = _weight_name(network, network.get_input_embeddings())
+    head_name = _weight_name(network, network.get_output_embeddings())
+    copies_head = unties and config.tie_word_embeddings
+    config.dtype = dtype
+    config.tie_word_embeddings = config.tie_word_embeddings and not copies_head
 
     def named() -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
-            yield from [(name, tensor), (last, tensor.clone())] if unties and name == first else [(name, tensor)]
+            if copies_head and name == embedding_name:
+                yield from [(name, tensor), (head_name, tensor.clone())]
+            else:
+                yield name, tensor
         for prefix, module in network.named_modules():
             for name, buffer in module.named_buffers(prefix, recurse=False):
                 if name.rpartition(".")[2] not in module._non_persistent_buffers_set:
@@ -38,16 +43,23 @@ def write_model(network: Any, tensors: Named, folder: Path, dtype: torch.dtype, 
     network.generation_config.to_json_file(folder / "generation_config.json")
 
 
+def _weight_name(network: Any, layer: torch.nn.Module) -> str:
+    return next(f"{name}.weight" for name, module in network.named_modules() if module is layer)
+
+
 def _as_published(network: Any, tensors: Named) -> Iterator[tuple[str, Tensor]]:
-    """transformers renames and fuses weights as it loads, such as a layer's experts. Servers know the originals."""
+    """Yield the weights under the names and shapes of the published checkpoint, which inference servers expect.
+
+    transformers renames and fuses weights as it loads them, such as a layer's experts.
+    """
     for _, layer in groupby(tensors, lambda item: re.findall(r"^\D*\d*", item[0])):
         for name, tensor in revert_weight_conversion(network, dict(layer)).items():
-            is_part = tensor.untyped_storage().nbytes() > tensor.nbytes
-            yield name, tensor.clone(memory_format=torch.contiguous_format) if is_part else tensor.contiguous()
+            is_view = tensor.untyped_storage().nbytes() > tensor.nbytes
+            yield name, tensor.clone(memory_format=torch.contiguous_format) if is_view else tensor.contiguous()
 
 
 def write_parts(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str) -> None:
-    """As transformers shards a model. Only one part is in memory at a time."""
+    """Write safetensors shards and their index, as transformers does. Only one shard is in memory at a time."""
     files: dict[str, str] = {}
     part: dict[str, Tensor] = {}
 
@@ -59,7 +71,7 @@ def write_parts(tensors: Iterable[tuple[str, Tensor]], folder: Path, stem: str) 
 
     folder.mkdir(parents=True, exist_ok=True)
     for name, tensor in tensors:
-        if part and sum(each.nbytes for each in (*part.values(), tensor)) > _PART_BYTES:
+        if part and sum(held.nbytes for held in (*part.values(), tensor)) > _PART_BYTES:
             flush()
         part[name] = tensor
     if not files:

@@ -1,7 +1,7 @@
-"""The one memory model: what a model needs of its device as it samples and as it trains, and what it may use.
+"""The memory model: what a model needs of its device as it samples and as it trains, and what it may use.
 
-The two phases take turns. Sampling has the KV cache, and training the gradients and the activations, so each gets all
-that the other has given back. Sizes are in bytes.
+The two phases take turns. Sampling holds the KV cache, and training holds the gradients and the activations, so each
+gets all that the other has given back. Sizes are in bytes.
 """
 
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from strop.models.memory.cards import Card
 from strop.models.memory.footprint import Footprint
 
 MAX_DECODE_ROWS = 1024
-"""Of one CUDA graph."""
+"""The most sequences that one CUDA graph decodes."""
 SAMPLING_HEAD_ROWS = 256
 """The sampler makes logits for so many rows at a time."""
 MAX_BLOCK_ROWS = 1024
@@ -26,14 +26,15 @@ _HOST_SHARE = 0.7
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """One model's part of one device."""
+    """One model's share of one device's memory, and the estimates of its peaks in sampling and in training."""
 
     footprint: Footprint
     card: Card
     weights: int
     gradients: int = 0
     optimizer: int = 0
-    """These three are what this device has of them: a rank has a shard, and a sampler only weights."""
+    """Weights, gradients and optimizer state count what is on this device: a rank has a shard, and a sampler only
+    weights."""
     other_models: int = 0
     """What a reference, a critic, teachers or a learner beside it keep on the device."""
     context_tokens: int = 1
@@ -44,9 +45,10 @@ class MemoryBudget:
 
     @classmethod
     def of(cls, footprint: Footprint, card: Card, learns: bool) -> "MemoryBudget":
-        """For a whole model that has the device to itself."""
-        state = (footprint.gradients, footprint.optimizer) if learns else (0, 0)
-        return cls(footprint, card, footprint.weights, *state)
+        """Return the budget of an unsharded model that has the device to itself."""
+        if not learns:
+            return cls(footprint, card, footprint.weights)
+        return cls(footprint, card, footprint.weights, footprint.gradients, footprint.optimizer)
 
     @property
     def resident(self) -> dict[str, int]:
@@ -60,7 +62,7 @@ class MemoryBudget:
         return sum(self.resident.values()) + self.gradients
 
     def sampling(self, cache_tokens: int) -> dict[str, int]:
-        """The parts of the peak while it samples."""
+        """Return the parts of the peak in sampling, with a KV cache of this many tokens."""
         model = self.footprint
         logits = SAMPLING_HEAD_ROWS * model.logits_per_token * _SAMPLING_BYTES_PER_LOGIT
         return self.resident | {
@@ -72,7 +74,7 @@ class MemoryBudget:
         }
 
     def training(self, tokens: int, recomputes: bool) -> dict[str, int]:
-        """The parts of the peak in a pass over so many tokens."""
+        """Return the parts of the peak in a training pass. `recomputes` means activation checkpointing."""
         return self.resident | {
             "gradients": self.gradients,
             "activations": self.activations(tokens, recomputes),
@@ -84,14 +86,14 @@ class MemoryBudget:
         }
 
     def activations(self, tokens: int, recomputes: bool) -> int:
-        """What a pass keeps for backward, and the gradients inside one layer. Recomputed layers keep their inputs."""
+        """Return what a pass keeps for backward, plus one layer's gradients. Recomputed layers keep only inputs."""
         model = self.footprint
         layer = model.layer_per_token if self.is_fast else model.eager_layer_per_token
-        kept = model.layers * model.state_per_token + layer if recomputes else model.layers * layer
+        kept = model.layers * model.hidden_per_token + layer if recomputes else model.layers * layer
         return tokens * (kept + layer)
 
     def holds_activations(self, tokens: int) -> bool:
-        """Whether a pass over so many tokens fits without activation checkpointing."""
+        """Return whether a pass over this many tokens fits without activation checkpointing."""
         if self.card.is_cpu:
             return self.activations(tokens, recomputes=False) <= self.card.memory // _CPU_SHARE
         return sum(self.training(tokens, recomputes=False).values()) <= self.card.memory
@@ -116,6 +118,7 @@ class MemoryBudget:
 
     @property
     def prefill_tokens(self) -> int:
+        """The default for the most tokens in one of the sampler's passes."""
         return 512 if self.card.is_cpu else 8192
 
     @property
@@ -130,11 +133,11 @@ class MemoryBudget:
 
     @property
     def _spare(self) -> int:
-        """For fragmentation, and for the libraries' own workspaces."""
+        """What is held back for fragmentation, and for the libraries' own workspaces."""
         return 0 if self.card.is_cpu else max(int(_SPARE_SHARE * self.card.memory), _LEAST_SPARE)
 
     def _masks(self, keys: int) -> int:
-        """Plain attention also copies one layer's keys and values, and has their gradients."""
+        """Return what plain attention takes: masks, and copies of one layer's keys and values with their gradients."""
         if self.is_fast or self.card.is_cpu:
             return 0
         copies = 3 * self.footprint.cache_per_token // self.footprint.layers

@@ -23,44 +23,46 @@ class Card:
 
     name: str
     memory: int
-    """Before any model is on it."""
+    """What is free before any model is on it."""
     is_cpu: bool = False
     is_recent_gpu: bool = False
-    """NVIDIA's Ampere or later, which has bf16 and runs the fast kernels."""
+    """Whether it is NVIDIA's Ampere or later, which has bf16 and runs the fast kernels."""
     host_memory: int | None = None
-    """Unknown for a card that is only named."""
+    """The machine's main memory. It is unknown for a card that is only named."""
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
-        """To be called before a model is on the device."""
+        """Measure a device of this machine. Call it before a model is on the device."""
         host = _host_memory()
         if device.type == "cpu":  # all of it, so that budgets, and with them rounding, are the same in every run
             return cls("cpu", host, is_cpu=True, host_memory=host)
         if device.type == "mps":  # it shares the main memory, so nothing can be moved there
             free = torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()
             return cls(str(device), int(free), host_memory=0)
-        own = torch.get_device_module(device)
-        free = own.mem_get_info(device)[0] + own.memory_reserved(device) - own.memory_allocated(device)
+        backend = torch.get_device_module(device)
+        free = backend.mem_get_info(device)[0] + backend.memory_reserved(device) - backend.memory_allocated(device)
         is_recent = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
         return cls(str(device), int(free), is_recent_gpu=is_recent, host_memory=host)
 
     @classmethod
     def named(cls, name: str) -> "Card":
-        """By a name such as `h100` or `RTX 4090`, or by the size that a recent card is sold with, such as `24gb`."""
+        """Look a card up by a name such as `h100` or `RTX 4090`, or make a recent one of a size such as `24gb`."""
         plain = re.sub(r"[ _-]", "", name.lower())
         for known, free_gb in _FREE_GB.items():
             if plain == known.replace("-", ""):
                 return cls(known, int(free_gb * 1e9), is_recent_gpu=known not in _BEFORE_AMPERE)
-        if (size := re.fullmatch(r"(\d{1,4}(\.\d+)?)gi?b", plain)) and float(size[1]) >= 1:
+        size = re.fullmatch(r"(\d{1,4}(\.\d+)?)gi?b", plain)
+        if size and float(size[1]) >= 1:
             return cls(plain, int(float(size[1]) * 2**30 - _CUDA_GB * 1e9), is_recent_gpu=True)
         raise InputError(f"--gpu: {name!r} is no known card. {did_you_mean(name, _FREE_GB)} A size works too: 24gb.")
 
     def dtype_for(self, setting: str) -> torch.dtype:
-        """On most CPUs, bf16 products are several times slower than fp32."""
+        """Return the dtype that `model.dtype` means here. On most CPUs, bf16 is several times slower than fp32."""
         is_bf16 = setting == "bfloat16" or (setting == "auto" and self.is_recent_gpu)
         return torch.bfloat16 if is_bf16 else torch.float32
 
 
 def _host_memory() -> int:
+    """Return the machine's main memory, or the container's limit if that is lower."""
     limits = [file.read_text().strip() for file in map(Path, _CONTAINER_LIMITS) if file.is_file()]
     return min([int(psutil.virtual_memory().total), *(int(limit) for limit in limits if limit.isdecimal())])

@@ -1,4 +1,4 @@
-"""Main memory for tensors that live long and die together, such as a pass's activations or a step's gradients.
+"""A slab allocator for CPU tensors that live long and die together, such as a pass's activations.
 
 On the heap they would lie between short-lived ones, whose gaps glibc cannot fill with aligned blocks of the same size.
 That doubles a pass's memory. And new memory costs a page fault for every 4 KB, so slabs are used again.
@@ -27,8 +27,9 @@ class Slabs:
         self._slab, self._used = np.empty(0, dtype=np.uint8), 0
 
     def empty(self, *shape: int) -> Tensor:
-        """In fp32."""
-        if (size := 4 * math.prod(shape)) < _SMALL_BYTES:
+        """Return an uninitialised fp32 tensor. Small ones come from the ordinary heap."""
+        size = 4 * math.prod(shape)
+        if size < _SMALL_BYTES:
             return torch.empty(shape)
         if size > _SLAB_BYTES // 2:  # it would leave too much of a shared one unused
             slab, start = _take(-(-size // _SLAB_BYTES) * _SLAB_BYTES), 0
@@ -42,7 +43,9 @@ class Slabs:
 
 
 def _take(size: int) -> np.ndarray:
-    if memory := next((each for each in reversed(_idle) if len(each) == size), None):
+    """Return an idle slab of this size, or else a new one. It becomes idle when nothing refers to it."""
+    memory = next((idle for idle in reversed(_idle) if len(idle) == size), None)
+    if memory:
         _idle.remove(memory)
     else:
         memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
@@ -52,6 +55,9 @@ def _take(size: int) -> np.ndarray:
 
 
 def free_idle_slabs() -> None:
-    """But for about as many as a small model's step needs, where getting them again would be much of its time."""
+    """Give idle slabs back to the system, except for about as many as a small model's step needs.
+
+    Getting those again would take much of such a step's time.
+    """
     while sum(map(len, _idle)) > _MAX_IDLE_BYTES:
         _idle.pop(0)

@@ -18,22 +18,24 @@ _FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "process
 
 
 def copy_files(path: str, folder: Path) -> None:
-    """So that a checkpoint or an export takes images as its model does."""
+    """Copy the processor's files into `folder`, so that a checkpoint or an export takes images as its model does."""
     for name in _FILES:
-        if found := cached_file(files.whole(path), name, _raise_exceptions_for_missing_entries=False):
+        if found := cached_file(files.full_model_of(path), name, _raise_exceptions_for_missing_entries=False):
             shutil.copyfile(found, folder / name)
 
 
 class Processor:
+    """Turns an image, given as a data URL, into its placeholder token ids (`ids`) and its pixel tensors (`pixels`)."""
+
     def __init__(self, path: str, options: Mapping[str, Any]) -> None:
         """`options` go to transformers' `AutoProcessor`."""
-        self._path, self._options = files.whole(path), options
+        self._path, self._options = files.full_model_of(path), options
         self.token: int = files.load_config(path).image_token_id
         self.ids = lru_cache(256)(self._ids)
 
     @property
-    def is_there(self) -> bool:
-        """A model that is given only text can do without it."""
+    def is_available(self) -> bool:
+        """Whether the model's processor loads. A model that is given only text can do without it."""
         try:
             return bool(self._stock)
         except InputError:
@@ -42,15 +44,16 @@ class Processor:
             return False
 
     def _ids(self, url: str) -> list[int]:
-        """With whatever the model has between the tiles of an image."""
+        """Return the image's token ids, with whatever the model puts between the tiles of an image."""
         ids = self.process(url)["input_ids"][0].tolist()
         return list(with_patches(ids, [Image(url, self.token, ids.count(self.token))]))
 
     def pixels(self, url: str) -> dict[str, Any]:
-        """The arguments of `get_image_features`."""
-        return {name: each for name, each in self.process(url).items() if name.startswith(("pixel_", "image_"))}
+        """Return the arguments of the model's `get_image_features`."""
+        return {name: tensor for name, tensor in self.process(url).items() if name.startswith(("pixel_", "image_"))}
 
     def process(self, url: str) -> Any:
+        """Return the output of transformers' processor for this image alone."""
         image, stock = opened(url), self._stock
         try:
             return stock(text=[stock.image_token], images=[[image]], add_special_tokens=False, return_tensors="pt")

@@ -1,7 +1,8 @@
-"""Decoding on a GPU, in bursts of steps that the host only has to start.
+"""Multi-step decoding on a GPU with CUDA graphs.
 
-A step is a CUDA graph that feeds its own tokens back in. While the GPU works through a burst, the host handles the
-tokens of the steps that are done. The graphs read the weights in place, so they outlive every update.
+One decode step is a CUDA graph that feeds its own tokens back in, so the host launches several steps at once. While the
+GPU works through them, the host handles the tokens of the steps that are done. The graphs read the weights in place, so
+they stay valid across every update.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from strop.models.attention.layout import Indices
-from strop.models.attention.paged import FEW_SPLITS, PLAN_ROWS, Paged, make_plan, max_group, splits_for
+from strop.models.attention.paged import FEW_SPLITS, PLAN_ROWS, PagedDecodeLayout, make_plan, max_group, splits_for
 from strop.models.experts import Routing
 from strop.models.memory.budget import MAX_DECODE_ROWS, SAMPLING_HEAD_ROWS
 from strop.models.model import Model
@@ -24,7 +25,7 @@ _PADDING = SamplingParams(1)
 
 
 def bucket(rows: int) -> int:
-    """Batches are padded to few sizes, since each has a graph."""
+    """Return the size to which a batch is padded. There are few sizes, since each needs a graph."""
     return max(4, 1 << (rows - 1).bit_length()) if rows <= 64 else -(-rows // 64) * 64
 
 
@@ -34,11 +35,11 @@ class Step(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     experts: np.ndarray | None
-    """Those of the token that it read."""
+    """The experts of each sequence's input token, for router replay."""
 
 
 class _Shape(NamedTuple):
-    """What a graph is fixed to."""
+    """What a graph is captured for: the padded batch size, the splits of a context, and any use of top-k or top-p."""
 
     rows: int
     splits: int
@@ -58,8 +59,8 @@ class _Buffers:
         self.results = torch.zeros(rows, 2 + model.layers * (model.experts or (0, 0))[1], device=device)
 
 
-class Decoder:
-    """Decodes with the paged kernel. Without CUDA graphs, it launches each step from Python."""
+class MultiStepDecoder:
+    """Runs several decode steps at a time with the paged kernel. Without CUDA graphs, Python launches each step."""
 
     def __init__(self, model: Model) -> None:
         self._model, self.paths = model, model.fast.on
@@ -68,7 +69,7 @@ class Decoder:
         self._pool: Any = None
         self._stream: Any = None
 
-    def burst(
+    def decode_steps(
         self,
         cache: Sequence[tuple[Tensor, Tensor]],
         paths: Sequence[Indices],
@@ -76,7 +77,10 @@ class Decoder:
         params: Sequence[SamplingParams],
         spare: Indices,
     ) -> Iterator[Step]:
-        """Goes on from each path's next id, a step for each column of `spare` slots."""
+        """Decode from each path's next id, with a step for each column of `spare` slots. Yield steps as they finish.
+
+        `cache` has each layer's keys and values. All steps are launched before the first is yielded.
+        """
         (rows, steps), key_heads = spare.shape, cache[0][0].shape[1]
         shape = _Shape(bucket(rows), splits_for(paths, key_heads), any_truncates(params))
         buffers, replay = self._graph(shape)
@@ -97,49 +101,53 @@ class Decoder:
         for result in results:
             replay()
             result.copy_(buffers.results, non_blocking=True)
-            waits.append(_mark(table.device))
+            waits.append(_event_waiter(table.device))
         for result, wait in zip(results[:, :rows].numpy(), waits, strict=True):
             wait()
             experts = result[:, 2:].reshape(rows, self._model.layers, -1).astype(int) if self._model.experts else None
             yield Step(result[:, 0].astype(int).tolist(), result[:, 1].tolist(), experts)
 
     def _graph(self, shape: _Shape) -> tuple[_Buffers, Callable[[], Any]]:
+        """Return a shape's buffers and the function that runs one step on them, capturing a graph at first use."""
         if shape not in self._graphs:
-            is_recorded, largest = "cuda_graphs" in self.paths, _Shape(MAX_DECODE_ROWS, FEW_SPLITS, shape.truncates)
-            if is_recorded and shape != largest:  # later graphs fit into its blocks of the pool, and add none
+            is_captured, largest = "cuda_graphs" in self.paths, _Shape(MAX_DECODE_ROWS, FEW_SPLITS, shape.truncates)
+            if is_captured and shape != largest:  # later graphs fit into its blocks of the pool, and add none
                 self._graph(largest)
             buffers = _Buffers(shape.rows, self._model)
             step = partial(self._step, buffers, shape)
-            self._graphs[shape] = buffers, self._record(step) if is_recorded else step
+            self._graphs[shape] = buffers, self._capture(step) if is_captured else step
         return self._graphs[shape]
 
     def _step(self, buffers: _Buffers, shape: _Shape) -> None:
+        """Decode one token for each row, and leave it in the buffers as the next step's input."""
         model, lengths = self._model, buffers.plan[0]
         routing = model.experts and Routing(model.experts)
-        hidden = model.hidden(buffers.ids, Paged(buffers.plan, self._addresses, shape.splits), routing=routing)
+        hidden = model.hidden(
+            buffers.ids, PagedDecodeLayout(buffers.plan, self._addresses, shape.splits), routing=routing
+        )
         for start in range(0, shape.rows, SAMPLING_HEAD_ROWS):
             rows = slice(start, start + SAMPLING_HEAD_ROWS)
-            params = RowParams(*(each[rows] for each in buffers.params))
+            params = RowParams(*(column[rows] for column in buffers.params))
             tokens, logprobs = choose(model, model.logits(hidden[rows]), params, lengths[rows], shape.truncates)
             buffers.ids[rows], buffers.results[rows, 0], buffers.results[rows, 1] = tokens, tokens, logprobs
         if routing:
             buffers.results[:, 2:] = routing.choices(model.layers).flatten(1)
         lengths += lengths > 0
 
-    def _record(self, step: Callable[[], None]) -> Callable[[], Any]:
+    def _capture(self, step: Callable[[], None]) -> Callable[[], Any]:
         # Graphs share a pool's memory only if they also share a stream.
         self._pool, self._stream = self._pool or torch.cuda.graph_pool_handle(), self._stream or torch.cuda.Stream()
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            for _ in range(2):  # compiling and tuning cannot happen inside a recording
+            for _ in range(2):  # compiling and tuning cannot happen inside a capture
                 step()
             graph = torch.cuda.CUDAGraph()
-            # Inside the stream's context, which then restores the default stream after a recording that fails.
+            # Inside the stream's context, which then restores the default stream after a capture that fails.
             with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
                 step()
         return graph.replay
 
 
-def _mark(device: torch.device) -> Callable[[], Any]:
-    """A function that waits until the device has done all that it was given so far."""
+def _event_waiter(device: torch.device) -> Callable[[], Any]:
+    """Return a function that waits until the device has done all that it was given so far."""
     return torch.cuda.current_stream().record_event().synchronize if device.type == "cuda" else bool

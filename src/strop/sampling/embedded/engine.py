@@ -1,4 +1,4 @@
-"""Runs requests through the model, and turns its outputs into tokens and scores."""
+"""The engine: runs scheduled requests through the model, and turns its outputs into tokens and scores."""
 
 import logging
 import math
@@ -14,64 +14,80 @@ from torch import Tensor
 from strop.episodes.routes import tidy
 from strop.errors import Diverged
 from strop.models.attention.flex import TILE
-from strop.models.attention.prefill import PagedPrefill
+from strop.models.attention.prefill import PagedPrefillLayout
 from strop.models.experts import Routing
 from strop.models.fast_paths.switches import ON_CPU, ON_GPU
 from strop.models.memory.budget import MAX_DECODE_ROWS, SAMPLING_HEAD_ROWS
 from strop.models.model import Model
-from strop.sampling.embedded import cuda_graphs as graphs
+from strop.sampling.embedded import cuda_graphs
 from strop.sampling.embedded.job import Job
 from strop.sampling.embedded.kv_cache import SPARE_STATES, PrefixCache
-from strop.sampling.embedded.scheduler import Pass, Request, preempt, schedule
+from strop.sampling.embedded.scheduler import Request, ScheduledBatch, preempt, schedule
 from strop.sampling.embedded.token_sampling import RowParams, any_truncates, choose
 from strop.sampling.sampler import Decode, Usage
+from strop.sampling.stop_strings import find_stop, may_complete_stop
 
 log = logging.getLogger(__name__)
 
-_BURST_STEPS = 16
+_DECODE_STEPS = 16
+"""How many steps multi-step decoding launches at once."""
 _PAGE_SIZE = 16
-"""Unless FlexAttention reads the cache: a page is then one of its tiles."""
+"""The tokens in a page of the KV cache, unless FlexAttention reads the cache: a page is then one of its tiles."""
 _LEAST_BATCH_TOKENS = 256
 
 
 class Engine:
-    """The model runner: prefill in passes, and decoding in passes or, with the paged kernel, in bursts."""
+    """The model runner, which owns the KV cache. Its work is synchronous, and runs on the model's thread.
+
+    Prefill is done in forward passes that the scheduler fills. With the paged kernel, decoding takes several steps at a
+    time. Without it, decode tokens go into the same passes as the prefill.
+    """
 
     def __init__(self, model: Model, decode: Decode, capacity: int, max_batch_tokens: int) -> None:
-        self._model, self._decode, self._capacity = model, decode, capacity
-        # Without a tree, it computes any chunk from the root, and only one token from a state.
+        self._model = model
+        self._decode = decode
+        self._capacity = capacity
+        # Without tree attention every chunk is computed from the root, so chunked prefill would only repeat work.
         self._max_batch_tokens = max_batch_tokens if model.is_tree else capacity
-        self._decoder: graphs.Decoder | None = None
-        self._may_end = cache(self._may_end_one_of)
-        self._has_borrowed, self._may_borrow = False, True
+        self._decoder: cuda_graphs.MultiStepDecoder | None = None
+        self._may_complete_stop = cache(partial(may_complete_stop, decode))
+        self._has_borrowed = False
+        self._may_borrow = True
         self.cache = self._new_cache()
         self.version = 0
         self.usage = Usage()
 
     def _new_cache(self) -> PrefixCache:
-        model, is_tiled = self._model, "flex_attention" in self._model.fast
-        spare_states = 0 if not model.is_tree else SPARE_STATES if model.recurrent else None
+        is_tiled = "flex_attention" in self._model.fast
+        spare_states = None
+        if not self._model.is_tree:
+            spare_states = 0
+        elif self._model.recurrent:
+            spare_states = SPARE_STATES
         return PrefixCache(self._capacity, TILE if is_tiled else _PAGE_SIZE, spare_states, is_compiled=is_tiled)
 
     def restart(self, requests: Collection[Request], version: int) -> None:
-        """Empties the KV cache. The requests compute their tokens again."""
+        """Empty the KV cache and mark new tokens with this weight version. The requests are prefilled again."""
         for request in requests:
             request.release(self.cache)
-        self.cache, self.version, self._has_borrowed = self._new_cache(), version, False
+        self.cache = self._new_cache()
+        self.version = version
+        self._has_borrowed = False
         self._model.forget_copies()
 
     @property
     def can_borrow(self) -> bool:
+        """Whether a learner on this device can still lend memory to the KV cache."""
         return bool(self._model.lend_memory) and self._may_borrow and not self._has_borrowed
 
     def borrow(self) -> None:
-        """Adds what the learner can spare to the cache, until the next restart."""
+        """Add the memory that the learner can spare to the KV cache, until the next restart."""
         assert self._model.lend_memory
         self._has_borrowed = True
         self.cache.enlarge(self._model.lend_memory() // self._model.footprint.cache_per_token)
 
     def step(self, jobs: Sequence[Job], paused: Collection[Request]) -> None:
-        """`advance`, which after a failure is tried again without a fast path, or in less memory."""
+        """Call `advance`. After a failure, try it again without a fast path, or in less memory."""
         started = time.perf_counter()
 
         def start_over() -> None:
@@ -91,90 +107,104 @@ class Engine:
         self.usage.seconds += time.perf_counter() - started
 
     def _shrink(self) -> bool:
-        """Whether anything was left to make smaller."""
-        before = self._capacity, self._max_batch_tokens, self._may_borrow and self._has_borrowed
-        self._may_borrow &= not self._has_borrowed
+        """Make the KV cache and the passes smaller, and return whether anything was left to shrink."""
+        before = self._capacity, self._max_batch_tokens
+        stops_borrowing = self._may_borrow and self._has_borrowed
+        if stops_borrowing:
+            self._may_borrow = False
         self._capacity = max(self._capacity * 3 // 4, min(self._model.memory.context_tokens, self._capacity))
         if self._model.is_tree:
             self._max_batch_tokens = max(self._max_batch_tokens // 2, min(_LEAST_BATCH_TOKENS, self._max_batch_tokens))
-        if (self._capacity, self._max_batch_tokens, False) == before:
+        if (self._capacity, self._max_batch_tokens) == before and not stops_borrowing:
             return False
         log.warning("The sampler ran out of memory, and goes on with a smaller KV cache and smaller passes.")
         return True
 
     @torch.inference_mode()
     def advance(self, jobs: Sequence[Job], paused: Collection[Request]) -> None:
-        """One pass for the jobs that have tokens to read, and then a burst for those that only decode."""
-        bursts = "paged_attention" in self._model.fast
-        others = [job for job in jobs if not (bursts and job.only_decodes)]
-        passed = {job.path.slots[-1] for job in others if job.path and job.logprobs}
-        batch = schedule(others, self.cache, self._max_batch_tokens, paused, len(jobs) - len(others))
+        """Run one forward pass for the jobs with tokens to prefill, and then multi-step decoding for the others.
+
+        `paused` are the requests of episodes between two turns, which hold pages and may be preempted.
+        """
+        is_multi_step = "paged_attention" in self._model.fast
+        in_pass = [job for job in jobs if not (is_multi_step and job.only_decodes)]
+        outdated_states = {job.path.slots[-1] for job in in_pass if job.path and job.logprobs}
+        batch = schedule(in_pass, self.cache, self._max_batch_tokens, paused, len(jobs) - len(in_pass))
         if batch.ids:
-            self._pass(batch, others)
-            self.cache.thin_states(passed, {each.path.slots[-1] for each in (*jobs, *paused) if each.path})
-        # After a full pass more is to be read, and those jobs should not miss a burst.
-        has_decoded = bursts and len(batch.ids) < self._max_batch_tokens and self._burst(jobs, paused)
+            self._forward(batch, in_pass)
+            states_in_use = {request.path.slots[-1] for request in (*jobs, *paused) if request.path}
+            self.cache.thin_states(outdated_states, states_in_use)
+        # A full pass means that more is to be prefilled. Decoding waits for it, so that those jobs can join in.
+        has_decoded = False
+        if is_multi_step and len(batch.ids) < self._max_batch_tokens:
+            has_decoded = self._decode_multi_step(jobs, paused)
         if jobs and not (batch.ids or has_decoded):  # one sequence fills the cache, in pages that others began
             self.restart([*jobs, *paused], self.version)
 
-    def _pass(self, batch: Pass, jobs: Sequence[Job]) -> None:
+    def _forward(self, batch: ScheduledBatch, jobs: Sequence[Job]) -> None:
+        """Run the model over a scheduled batch, and sample or score at the rows that the jobs want."""
         model, cache = self._model, self.cache
-        store, routing = partial(cache.store, model.tensor(batch.slots)), model.experts and Routing(model.experts)
+        store = partial(cache.store, model.tensor(batch.slots))
+        routing = model.experts and Routing(model.experts)
         layout = (
-            PagedPrefill(batch.branches, self._max_batch_tokens, model.device, store)
+            PagedPrefillLayout(batch.branches, self._max_batch_tokens, model.device, store)
             if "flex_attention" in model.fast
             else model.layout(batch.branches, store, cache.states)
         )
         hidden = model.hidden(batch.ids, layout, routing=routing)
         if routing:
             cache.store_experts(np.array(batch.slots), tidy(routing.choices(model.layers).cpu().numpy()))
-        served = [(job, row) for job in jobs for row in batch.outputs.get(job, ())]
-        for use, scores in ((self._sample, False), (self._score, True)):
-            wanted = [(job, row) for job, row in served if bool(job.targets) == scores]
+        outputs = [(job, row) for job in jobs for row in batch.outputs.get(job, ())]
+        for consume, is_scoring in ((self._sample, False), (self._score, True)):
+            wanted = [(job, row) for job, row in outputs if bool(job.targets) == is_scoring]
             for start in range(0, len(wanted), SAMPLING_HEAD_ROWS):
                 owners, rows = zip(*wanted[start : start + SAMPLING_HEAD_ROWS], strict=True)
-                distinct, way_back = np.unique(rows, return_inverse=True)
+                distinct, inverse = np.unique(rows, return_inverse=True)
                 logits = model.logits(hidden[model.tensor(distinct)])
-                use(owners, logits if tuple(distinct) == rows else logits.index_select(0, model.tensor(way_back)))
+                if tuple(distinct) != rows:
+                    logits = logits.index_select(0, model.tensor(inverse))
+                consume(owners, logits)
         self.usage.recomputed_tokens += batch.recomputed
         pairs = int(layout.positions.sum()) + len(batch.ids)
-        self.usage.flops += model.footprint.flops(len(batch.ids), pairs, len({row for _, row in served}))
+        self.usage.flops += model.footprint.flops(len(batch.ids), pairs, len({row for _, row in outputs}))
 
-    def _burst(self, jobs: Sequence[Job], paused: Collection[Request]) -> bool:
-        """Whether any job was left to decode, once there was room."""
-        cache, decoding = self.cache, [job for job in jobs if job.only_decodes][:MAX_DECODE_ROWS]
-        steps = min(_BURST_STEPS, max((job.params.max_tokens - len(job.logprobs) for job in decoding), default=0))
+    def _decode_multi_step(self, jobs: Sequence[Job], paused: Collection[Request]) -> bool:
+        """Preempt until there is room, decode several steps, and return whether any job was left to decode."""
+        cache = self.cache
+        decoding = [job for job in jobs if job.only_decodes][:MAX_DECODE_ROWS]
+        steps = min(_DECODE_STEPS, max((job.params.max_tokens - len(job.logprobs) for job in decoding), default=0))
         preempt(decoding, steps, jobs, cache, paused)
-        # Those with a common start side by side.
+        # Sorting puts jobs with a common prefix side by side, where the kernel reads that prefix once.
         decoding = sorted((job for job in decoding if job.path), key=lambda job: job.path.slots.tobytes())
         if not decoding:
             return False
         if not self._decoder or self._decoder.paths != self._model.fast.on:
-            self._decoder = graphs.Decoder(self._model)
+            self._decoder = cuda_graphs.MultiStepDecoder(self._model)
         spare, pages = cache.reserve([job.path for job in decoding], steps)
-        paths, ids = [np.array(job.path.slots) for job in decoding], [job.ids[-1] for job in decoding]
-        results = self._decoder.burst(cache.tensors(), paths, ids, [job.params for job in decoding], spare)
+        paths = [np.array(job.path.slots) for job in decoding]
+        ids = [job.ids[-1] for job in decoding]
+        results = self._decoder.decode_steps(cache.tensors(), paths, ids, [job.params for job in decoding], spare)
         try:
             for slots, step in zip(spare.T, results, strict=True):
                 if step.experts is not None:
                     cache.store_experts(slots, tidy(step.experts))
                 for job, token, logprob in zip(decoding, step.tokens, step.logprobs, strict=True):
-                    if not job.ended_by:  # the GPU goes on regardless
+                    if not job.ended_by:  # the GPU decodes all steps, also for a job that has ended
                         self._append(job, token, logprob)
         finally:
-            for job, own in zip(decoding, pages, strict=True):
-                self._settle(job, own)
+            for job, new_pages in zip(decoding, pages, strict=True):
+                self._commit_decoded(job, new_pages)
         return True
 
-    def _settle(self, job: Job, pages: Sequence[int]) -> None:
-        """Enters the tokens that a burst has read into the cache's tree."""
-        read = job.ids[len(job.path) : -1]
-        self.cache.append(job.path, read, pages)
-        job.wanted += len(read)
-        pairs = sum(range(len(job.ids) - len(read), len(job.ids)))
-        self.usage.flops += self._model.footprint.flops(len(read), pairs, len(read))
+    def _commit_decoded(self, job: Job, pages: Sequence[int]) -> None:
+        """Enter the tokens whose keys and values multi-step decoding has written into the prefix cache."""
+        computed = job.ids[len(job.path) : -1]
+        self.cache.append(job.path, computed, pages)
+        job.next_output += len(computed)
+        pairs = sum(range(len(job.ids) - len(computed), len(job.ids)))
+        self.usage.flops += self._model.footprint.flops(len(computed), pairs, len(computed))
         if job.ended_by:
-            job.note_route(self.cache)
+            job.record_route(self.cache)
 
     def _sample(self, jobs: Sequence[Job], logits: Tensor) -> None:
         model, params = self._model, [job.params for job in jobs]
@@ -183,9 +213,10 @@ class Engine:
         for job, token, logprob in zip(jobs, tokens.tolist(), logprobs.tolist(), strict=True):
             self._append(job, token, logprob)
             if job.ended_by:
-                job.note_route(self.cache)
+                job.record_route(self.cache)
 
     def _append(self, job: Job, token: int, logprob: float) -> None:
+        """Add a sampled token to the job, and end the job if that token stops it."""
         if not math.isfinite(logprob):
             raise Diverged("The model's output is not finite: its weights are damaged, or training has diverged.")
         params = job.params
@@ -194,24 +225,19 @@ class Engine:
         job.versions.append(self.version)
         if token in params.stop_ids:
             job.ended_by = "stop_id"
-        elif params.stop_strings and self._may_end(token, params.stop_strings) and self._wrote_a_stop(job):
+        elif params.stop_strings and self._may_complete_stop(token, params.stop_strings) and self._ends_in_stop(job):
             job.ended_by = "stop_string"
         elif len(job.logprobs) == params.max_tokens:
             job.ended_by = "length"
-        job.is_noted = False
+        job.has_all_routes = False
 
-    def _may_end_one_of(self, token: int, stops: Sequence[str]) -> bool:
-        # Decoded alone, a token may lose a space, or be part of a character.
-        text = self._decode([token])
-        return any(stop[-1] in text or stop[-1].isspace() or not stop[-1].isascii() for stop in stops)
-
-    def _wrote_a_stop(self, job: Job) -> bool:
-        stops = job.params.stop_strings
-        reach = max(len(stop.encode()) for stop in stops)  # a token is at least one byte
-        tail = self._decode(job.ids[-min(reach, len(job.logprobs)) :])
-        return any(stop in tail for stop in stops)
+    def _ends_in_stop(self, job: Job) -> bool:
+        prompt_length = len(job.ids) - len(job.logprobs)
+        end = find_stop(self._decode, job.ids, job.params.stop_strings, checked=len(job.ids) - 1, start=prompt_length)
+        return end is not None
 
     def _score(self, jobs: Sequence[Job], logits: Tensor) -> None:
+        """Give each job the log-probability of its next target. A job is listed once for each of its rows."""
         seen: Counter[Job] = Counter()
         targets = []
         for job in jobs:

@@ -14,7 +14,7 @@ from strop.sampling.sampler import SamplingParams
 
 @dataclass(eq=False, kw_only=True)
 class Job(Request):
-    """Samples with `params`, or else scores `targets` and notes the `top_k` at each."""
+    """A request that samples with `params`, or else scores `targets` and records the top-k tokens at each."""
 
     params: SamplingParams
     targets: Sequence[int] = ()
@@ -24,20 +24,23 @@ class Job(Request):
     top_logprobs: list[list[float]] = field(default_factory=list)
     ended_by: Literal["stop_id", "stop_string", "length"] | None = None
     routes: list[Choices] = field(default_factory=list)
-    is_noted: bool = True
+    has_all_routes: bool = True
     """Whether `routes` cover all that it has sampled."""
 
     @property
     def only_decodes(self) -> bool:
+        """Whether its prefill is done, so that only its last token is not in the KV cache."""
         return not (self.targets or self.ended_by) and bool(self.path) and self.missing == 1
 
-    def note_route(self, cache: PrefixCache) -> None:
-        if cache.experts is not None and not self.is_noted:
+    def record_route(self, cache: PrefixCache) -> None:
+        """For router replay, copy the experts of its tokens out of the cache, before it loses their slots."""
+        if cache.experts is not None and not self.has_all_routes:
             self.routes.append(tidy(cache.experts[np.array(self.path.slots[: len(self.ids) - 1])]))
-        self.is_noted = True
+        self.has_all_routes = True
 
     def release(self, cache: PrefixCache) -> None:
-        """It then wants every output that it has not got, also those of a pass that failed."""
-        self.note_route(cache)
+        """Give up its pages. It then needs every output that it has not got, also those of a pass that failed."""
+        self.record_route(cache)
         super().release(cache)
-        self.wanted = len(self.ids) - (len(self.targets) - len(self.logprobs) if self.targets else 1)
+        missing_outputs = len(self.targets) - len(self.logprobs) if self.targets else 1
+        self.next_output = len(self.ids) - missing_outputs

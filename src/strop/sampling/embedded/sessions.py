@@ -10,7 +10,7 @@ from strop.sampling.sampler import Generate, Generation, Generator, SamplingPara
 
 
 @dataclass
-class _Session:
+class _OpenSession:
     generate: Generate
     stack: contextlib.ExitStack
     requests: set[asyncio.Future[Generation]] = field(default_factory=set)
@@ -18,33 +18,41 @@ class _Session:
 
 
 class ReplicaSessions:
-    """An episode has one session for all of its turns, so admission works as it does on one device."""
+    """Keeps one sampler session for all of a remote episode's turns, so that admission works as on one device."""
 
     def __init__(self, sampler: Generator, idle_s: float) -> None:
         """A session ends after `idle_s` without a request, since the episode's process may have died."""
-        self._sampler, self._idle_s = sampler, idle_s
-        self._sessions: dict[ReplicaSession, _Session] = {}
+        self._sampler = sampler
+        self._idle_s = idle_s
+        self._open: dict[ReplicaSession, _OpenSession] = {}
 
-    async def generate(self, ids: Sequence[int], params: SamplingParams, stay: ReplicaSession) -> Generation:
-        if stay not in self._sessions:
+    async def generate(self, ids: Sequence[int], params: SamplingParams, session: ReplicaSession) -> Generation:
+        """Sample in this session, opening it if need be. If it is ended meanwhile, the result has no tokens."""
+        if session not in self._open:
             stack = contextlib.ExitStack()
-            self._sessions[stay] = _Session(stack.enter_context(self._sampler.session(stay.most_sampled)), stack)
-        session = self._sessions[stay]
-        if session.expiry:
-            session.expiry.cancel()
-        session.requests.add(request := asyncio.ensure_future(session.generate(ids, params)))
+            generate = stack.enter_context(self._sampler.session(session.most_sampled))
+            self._open[session] = _OpenSession(generate, stack)
+        opened = self._open[session]
+        if opened.expiry:
+            opened.expiry.cancel()
+        request = asyncio.ensure_future(opened.generate(ids, params))
+        opened.requests.add(request)
         try:
             await asyncio.wait([request])
         finally:
             request.cancel()
-            session.requests.remove(request)
-            if not session.requests and stay in self._sessions:
-                session.expiry = asyncio.get_running_loop().call_later(self._idle_s, self.end, stay)
+            opened.requests.remove(request)
+            if not opened.requests and session in self._open:
+                opened.expiry = asyncio.get_running_loop().call_later(self._idle_s, self.end, session)
         return Generation((), (), (), "length") if request.cancelled() else request.result()
 
-    def end(self, stay: ReplicaSession) -> None:
-        """Nobody waits for its requests any more."""
-        if session := self._sessions.pop(stay, None):
-            for pending in filter(None, [session.expiry, *session.requests]):
-                pending.cancel()
-            session.stack.close()
+    def end(self, session: ReplicaSession) -> None:
+        """Close the session and cancel its requests, for which nobody waits any more."""
+        opened = self._open.pop(session, None)
+        if not opened:
+            return
+        if opened.expiry:
+            opened.expiry.cancel()
+        for request in opened.requests:
+            request.cancel()
+        opened.stack.close()

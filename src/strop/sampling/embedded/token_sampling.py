@@ -1,7 +1,8 @@
-"""Draws tokens. A draw depends on its seed and position alone, not on what else is in the batch.
+"""Draws tokens from logits. A draw depends on its seed and position alone, not on what else is in the batch.
 
-It is the Gumbel-max trick, which unlike a cumulative sum almost never turns a rounding difference into another token.
-Choosing a bucket and then a token in it takes a few hundred random numbers a row, instead of one for each token.
+It uses the Gumbel-max trick, which unlike a cumulative sum almost never turns a rounding difference into another token.
+Choosing a bucket and then a token in it takes a few hundred random numbers a row, instead of one for each token of the
+vocabulary.
 """
 
 from collections.abc import Sequence
@@ -28,20 +29,27 @@ class RowParams(NamedTuple):
     @classmethod
     def of(cls, params: Sequence[SamplingParams], device: torch.device) -> "RowParams":
         dtypes = torch.float32, torch.float32, torch.int64, torch.int64
-        columns = ([getattr(each, name) for each in params] for name in cls._fields)
-        return cls(*(torch.tensor(own, dtype=dtype, device=device) for own, dtype in zip(columns, dtypes, strict=True)))
+        columns = []
+        for name, dtype in zip(cls._fields, dtypes, strict=True):
+            values = [getattr(row, name) for row in params]
+            columns.append(torch.tensor(values, dtype=dtype, device=device))
+        return cls(*columns)
 
 
 def any_truncates(params: Sequence[SamplingParams]) -> bool:
-    return any(each.temperature and (each.top_k or each.top_p < 1) for each in params)
+    """Return whether any row samples with top-k or top-p, which needs a sort."""
+    return any(row.temperature and (row.top_k or row.top_p < 1) for row in params)
 
 
 def choose(
     model: Model, logits: Tensor, params: RowParams, positions: Tensor, truncates: bool
 ) -> tuple[Tensor, Tensor]:
-    """A token for each row, and its log-probability. Compiled, it makes no fp32 copy of the logits unless it sorts."""
-    tail = compiled(_choose, "sampling", any_shape=True) if "compile" in model.fast else _choose
-    return tail(logits, model.vocabulary, *params, positions, truncates)
+    """Return a token for each row, and its log-probability.
+
+    When it is compiled, it makes no fp32 copy of the logits unless it has to sort them.
+    """
+    function = compiled(_choose, "sampling", any_shape=True) if "compile" in model.fast else _choose
+    return function(logits, model.vocabulary, *params, positions, truncates)
 
 
 def _choose(
@@ -63,31 +71,31 @@ def _choose(
 
 
 def draw(weights: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
-    """One id for each row of probabilities, which need not add up to 1. It all stays on the device."""
-    if spare := -weights.shape[1] % _BUCKET:
-        weights = torch.nn.functional.pad(weights, (0, spare))
+    """Draw one id for each row of probabilities, which need not add up to 1. It all stays on the device."""
+    if padding := -weights.shape[1] % _BUCKET:
+        weights = torch.nn.functional.pad(weights, (0, padding))
     buckets = weights.unflatten(1, (-1, _BUCKET))
     counters = torch.arange(_BUCKET + buckets.shape[1], device=weights.device)
     bits = _mix(_mix(_mix(seeds) + positions)[:, None] + counters)
     bits = bits.cpu() if bits.is_mps else bits  # it has no fp64
-    waits = -((_shifted(bits, 12).double() + 0.5) / 2.0**52).log().float().to(weights.device)
-    bucket = torch.argmax(buckets.sum(2) / waits[:, _BUCKET:], 1)
-    inside = buckets[torch.arange(len(buckets), device=bucket.device), bucket]
-    return torch.argmax(inside / waits[:, :_BUCKET], 1) + bucket * _BUCKET
+    exponentials = -((_shifted(bits, 12).double() + 0.5) / 2.0**52).log().float().to(weights.device)
+    bucket = torch.argmax(buckets.sum(2) / exponentials[:, _BUCKET:], 1)
+    in_bucket = buckets[torch.arange(len(buckets), device=bucket.device), bucket]
+    return torch.argmax(in_bucket / exponentials[:, :_BUCKET], 1) + bucket * _BUCKET
 
 
 def truncated(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """With zeros for what each row's top-k, and then its top-p, leaves out. A `top_k` of 0 keeps all."""
-    best, ids = weights.sort(dim=1, descending=True, stable=True)
+    """Return the probabilities with zeros for what top-k, and then top-p, leaves out. A `top_k` of 0 keeps all."""
+    descending, ids = weights.sort(dim=1, descending=True, stable=True)
     top_k, top_p = top_k[:, None], top_p[:, None]
-    best = best * ((top_k == 0) | (torch.arange(best.shape[1], device=best.device) < top_k))
-    sums = best.cumsum(1)
-    best = best * ((top_p == 1) | (sums - best < top_p * sums[:, -1:]))
-    return torch.zeros_like(weights).scatter(1, ids, best)
+    descending = descending * ((top_k == 0) | (torch.arange(descending.shape[1], device=descending.device) < top_k))
+    sums = descending.cumsum(1)
+    descending = descending * ((top_p == 1) | (sums - descending < top_p * sums[:, -1:]))
+    return torch.zeros_like(weights).scatter(1, ids, descending)
 
 
 def _mix(bits: Tensor) -> Tensor:
-    """SplitMix64, as a hash. Its constants are written as the signed integers that torch has."""
+    """Hash 64 bits with SplitMix64. Its constants are written as the signed integers that torch has."""
     bits = (bits + 1) * (0x9E3779B97F4A7C15 - 2**64)
     bits = (bits ^ _shifted(bits, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
     bits = (bits ^ _shifted(bits, 27)) * (0x94D049BB133111EB - 2**64)
@@ -95,4 +103,5 @@ def _mix(bits: Tensor) -> Tensor:
 
 
 def _shifted(bits: Tensor, by: int) -> Tensor:
+    """Shift right without the sign: torch has only the arithmetic shift."""
     return (bits >> by) & ((1 << (64 - by)) - 1)

@@ -1,6 +1,7 @@
 """The trial of the sampler's fast paths: a prefill and a few decode steps, against the plain path."""
 
 import statistics
+from itertools import chain
 
 import numpy as np
 
@@ -15,7 +16,7 @@ _CACHE_TOKENS = 8192
 
 
 def _sample(model: Model) -> list[Job]:
-    """Two samples of one prompt, one that departs from it, and one apart. On a GPU, they fill more than a page."""
+    """Sample one prompt twice, one that departs from it, and an unrelated one. On a GPU they fill more than a page."""
     length = 150 if model.memory.card.is_recent_gpu else 12
     ids = np.random.default_rng(0).integers(model.vocabulary, size=length).tolist()
     requests = [
@@ -32,19 +33,22 @@ def _sample(model: Model) -> list[Job]:
 
 
 def _compare(fast: list[Job], plain: list[Job], limit: float) -> str | None:
-    """Rounding can change a token or an expert, after which two samples differ. It cannot change most."""
-    gaps_by_step: list[list[float]] = [[] for _ in range(_TOKENS)]
-    for ours, theirs in zip(fast, plain, strict=True):
-        for step, (one, other) in enumerate(zip(ours.logprobs, theirs.logprobs, strict=True)):
-            end = len(ours.ids) - len(ours.logprobs) + step + 1
-            if ours.ids[:end] == theirs.ids[:end]:
-                gaps_by_step[step].append(abs(one - other))
-    if not all(gaps_by_step):
+    """Compare log-probabilities as far as the samples agree.
+
+    Rounding can change a token or an expert, after which two samples differ, but it cannot change most of them.
+    """
+    differences_by_step: list[list[float]] = [[] for _ in range(_TOKENS)]
+    for fast_job, plain_job in zip(fast, plain, strict=True):
+        for step, (fast_logprob, plain_logprob) in enumerate(zip(fast_job.logprobs, plain_job.logprobs, strict=True)):
+            end = len(fast_job.ids) - len(fast_job.logprobs) + step + 1
+            if fast_job.ids[:end] == plain_job.ids[:end]:
+                differences_by_step[step].append(abs(fast_logprob - plain_logprob))
+    if not all(differences_by_step):
         return "it samples other tokens than the plain path"
     # The first token comes from the prefill and the others from decoding, so neither may hide the other.
-    prefill, *decoding = gaps_by_step
-    gap = max(statistics.median(prefill), statistics.median(gap for step in decoding for gap in step))
-    return None if gap < limit else f"its log-probabilities differ from the plain path's by {gap:.2g}"
+    prefill, *decoding = differences_by_step
+    mismatch = max(statistics.median(prefill), statistics.median(chain.from_iterable(decoding)))
+    return None if mismatch < limit else f"its log-probabilities differ from the plain path's by {mismatch:.2g}"
 
 
 SAMPLING = Trial(

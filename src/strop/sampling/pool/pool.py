@@ -20,44 +20,58 @@ CHECK_EVERY_S = 2.0
 _MAX_RETRY_S = 30.0
 
 Maker = Callable[[], Awaitable[Replica]]
+"""Starts one replica, or connects to it."""
 Listener = Callable[[Sequence[Replica], set[str], RunError | None], Awaitable[None]]
+"""Is told the pool's replicas, the names of those that rest while the learner trains, and any fatal error."""
 
 
 @dataclass(frozen=True)
 class ReplicaSet:
+    """The replicas that a pool should have, and how to start each."""
+
     makers: Callable[[], Mapping[str, Maker]]
-    """How to get each replica that is wanted now. One that is lost is made again."""
+    """Returns a maker for each replica that is wanted at present, by name. A replica that is lost is made again."""
     at_least: int | None = None
-    """To start with. By default all."""
+    """How many replicas must be up before sampling starts. None means all of them."""
     listeners: Sequence[Listener] = ()
     """Routers in other processes, which are told of every change."""
     has_own_devices: bool = False
-    """Whether it can work while the learner does."""
+    """Whether the replicas can work while the learner does."""
 
 
 class Pool(Router):
-    def __init__(self, fleet: ReplicaSet, weight_sync: WeightSync | None, decode: Decode, patience_s: float) -> None:
+    """The `Sampler` over a set of replicas: it starts them, syncs their weights, and replaces those that are lost.
+
+    A replica is pending until it has the current weights and has passed verification. It is then admitted, and the
+    router sends it requests.
+    """
+
+    def __init__(
+        self, replica_set: ReplicaSet, weight_sync: WeightSync | None, decode: Decode, patience_s: float
+    ) -> None:
         """Without a `weight_sync`, the replicas' weights never change."""
         super().__init__(decode, patience_s)
-        self._fleet, self._weight_sync = fleet, weight_sync
-        self.has_own_devices = fleet.has_own_devices
-        self._keepers: dict[str, asyncio.Task[None]] = {}
+        self._replica_set = replica_set
+        self._weight_sync = weight_sync
+        self.has_own_devices = replica_set.has_own_devices
+        self._supervisors: dict[str, asyncio.Task[None]] = {}
         self._watcher: asyncio.Task[None] | None = None
-        self._newcomers: dict[str, Replica] = {}
+        self._pending: dict[str, Replica] = {}
         self._admitted: dict[str, Replica] = {}
-        self._causes: dict[str, str] = {}
+        self._loss_causes: dict[str, str] = {}
         self._lock = asyncio.Lock()
         self._version: int | None = None
-        """That of the learner's weights. None while the learner is changing them."""
+        """The learner's weight version, or None while the learner is changing the weights."""
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Keep the pool's background tasks for the length of the block. Replicas start at the first weight sync."""
         try:
             if not self._weight_sync:
                 await self.sync_weights(0)
             yield
         finally:
-            tasks = [*filter(None, [self._watcher]), *self._keepers.values()]
+            tasks = [*filter(None, [self._watcher]), *self._supervisors.values()]
             for task in tasks:
                 task.cancel()
             await uninterrupted(asyncio.gather(*tasks, return_exceptions=True))
@@ -69,10 +83,10 @@ class Pool(Router):
             self._version = version
             if not self._watcher:
                 return await self._start()
-            await self._bring_up([*self._admitted.values(), *self._newcomers.values()])
+            await self._update_and_admit([*self._admitted.values(), *self._pending.values()])
 
     async def release(self, until_update: bool = False) -> Usage:
-        async def of(replica: Replica) -> Usage:
+        async def release_one(replica: Replica) -> Usage:
             try:
                 return await replica.release(until_update and replica.shares_device)
             except Outage as outage:
@@ -83,67 +97,72 @@ class Pool(Router):
             if until_update:
                 self._version = None
                 await self._publish()
-            usages = await together(map(of, list(self._admitted.values()))) or [Usage()]
-        seconds = statistics.fmean(each.seconds for each in usages)
-        flops, recomputed = sum(each.flops for each in usages), sum(each.recomputed_tokens for each in usages)
+            usages = await together(map(release_one, list(self._admitted.values()))) or [Usage()]
+        seconds = statistics.fmean(usage.seconds for usage in usages)
+        flops = sum(usage.flops for usage in usages)
+        recomputed = sum(usage.recomputed_tokens for usage in usages)
         return Usage(seconds, flops, recomputed, len(self._admitted))
 
     def lose(self, name: str, cause: str) -> None:
         super().lose(name, cause)
-        if self._admitted.pop(name, None) or self._newcomers.pop(name, None):
-            self._causes[name] = cause
+        if self._admitted.pop(name, None) or self._pending.pop(name, None):
+            self._loss_causes[name] = cause
 
     async def _start(self) -> None:
-        """What goes wrong now is an error, where later it is a warning."""
-        starts = {name: asyncio.Future[None]() for name in self._fleet.makers()}
-        self._follow(starts)
-        needed = min(self._fleet.at_least or len(starts), len(starts))
+        """Start the replicas and admit them. What goes wrong here is an error, where later it is a warning."""
+        starts = {name: asyncio.Future[None]() for name in self._replica_set.makers()}
+        self._reconcile(starts)
+        needed = min(self._replica_set.at_least or len(starts), len(starts))
         try:
-            while sum(each.done() for each in starts.values()) < needed:
-                await asyncio.wait([each for each in starts.values() if not each.done()], return_when="FIRST_COMPLETED")
+            while sum(start.done() for start in starts.values()) < needed:
+                unfinished = [start for start in starts.values() if not start.done()]
+                await asyncio.wait(unfinished, return_when="FIRST_COMPLETED")
             for start in filter(asyncio.Future.done, starts.values()):
                 start.result()
         finally:
             for start in starts.values():
-                start.cancel() or start.exception()
-        await self._bring_up(list(self._newcomers.values()), is_strict=True)
-        if self._causes:
-            raise RunError("\n".join(f"The sampler {name}: {cause}" for name, cause in self._causes.items()))
+                if not start.cancel():
+                    start.exception()  # asyncio warns of an exception that nobody has read
+        await self._update_and_admit(list(self._pending.values()), is_strict=True)
+        if self._loss_causes:
+            raise RunError("\n".join(f"The sampler {name}: {cause}" for name, cause in self._loss_causes.items()))
         self._watcher = asyncio.create_task(self._watch())
 
     async def _watch(self) -> None:
+        """Follow changes to the wanted replicas, and admit pending ones, for as long as the pool runs."""
         while True:
             await asyncio.sleep(CHECK_EVERY_S)
             try:
-                self._follow({})
+                self._reconcile({})
                 async with self._lock:
-                    if self._newcomers and self._version is not None:
-                        await self._bring_up(list(self._newcomers.values()))
+                    if self._pending and self._version is not None:
+                        await self._update_and_admit(list(self._pending.values()))
                     await self._publish()  # a listener may have dropped a replica that is well
             except LearnerLost as error:
                 return await self._publish(error)
             except (InputError, RunError) as error:
                 log.warning("%s", error)
 
-    def _follow(self, starts: Mapping[str, asyncio.Future[None]]) -> None:
-        makers = self._fleet.makers()
-        for name, keeper in list(self._keepers.items()):
-            if keeper.done():
-                del self._keepers[name]
-            elif name not in makers and not keeper.cancelling():
-                keeper.cancel()
-        for name in makers.keys() - self._keepers.keys():
-            self._keepers[name] = asyncio.create_task(self._keep(makers[name], starts.get(name)))
+    def _reconcile(self, starts: Mapping[str, asyncio.Future[None]]) -> None:
+        """Start a supervisor for each wanted replica that has none, and cancel those of unwanted replicas."""
+        makers = self._replica_set.makers()
+        for name, supervisor in list(self._supervisors.items()):
+            if supervisor.done():
+                del self._supervisors[name]
+            elif name not in makers and not supervisor.cancelling():
+                supervisor.cancel()
+        for name in makers.keys() - self._supervisors.keys():
+            self._supervisors[name] = asyncio.create_task(self._supervise(makers[name], starts.get(name)))
 
-    async def _keep(self, make: Maker, start: asyncio.Future[None] | None) -> None:
-        """Keeps one replica in the pool, for as long as it is wanted."""
+    async def _supervise(self, make: Maker, start: asyncio.Future[None] | None) -> None:
+        """Keep one replica in the pool, making it again whenever it is lost. `start` gets its first outcome."""
         wait_s = CHECK_EVERY_S
         while True:
             try:
                 async with contextlib.aclosing(await make()) as replica:
                     if start and not start.done():
                         start.set_result(None)
-                    await self._tend(replica)
+                    await self._monitor(replica)
             except Exception as error:
                 if start and not start.done():
                     return start.set_exception(error)
@@ -153,10 +172,12 @@ class Pool(Router):
                 wait_s = min(2 * wait_s, _MAX_RETRY_S)
             await asyncio.sleep(wait_s)
 
-    async def _tend(self, replica: Replica) -> None:
-        self._newcomers[name := replica.name] = replica
+    async def _monitor(self, replica: Replica) -> None:
+        """Enter a new replica as pending, and check its health until it is lost."""
+        name = replica.name
+        self._pending[name] = replica
         try:
-            while name in self._admitted or name in self._newcomers:
+            while name in self._admitted or name in self._pending:
                 await asyncio.sleep(CHECK_EVERY_S)
                 await replica.check()
         except Outage as outage:
@@ -164,9 +185,14 @@ class Pool(Router):
         finally:
             self.lose(name, "it has left")
             await self._publish()
-        log.warning("The sampler's replica %s was lost, and its turns go on elsewhere: %s", name, self._causes[name])
+        cause = self._loss_causes[name]
+        log.warning("The sampler's replica %s was lost, and its turns go on elsewhere: %s", name, cause)
 
-    async def _bring_up(self, replicas: Sequence[Replica], is_strict: bool = False) -> None:
+    async def _update_and_admit(self, replicas: Sequence[Replica], is_strict: bool = False) -> None:
+        """Deliver the current weights to the replicas, verify each, and admit the pending ones that pass.
+
+        A pending replica that fails is dropped, unless `is_strict`. An admitted one that fails stops the run.
+        """
         assert self._version is not None
         weight_sync = self._weight_sync
         lost = await weight_sync.deliver(replicas, self._version) if weight_sync else {}
@@ -189,16 +215,19 @@ class Pool(Router):
                 raise RunError(f"The sampler {replica.name} {problem}")
             if problem:
                 self.lose(replica.name, f"it {problem}")
-            elif self._newcomers.pop(replica.name, None):
+            elif self._pending.pop(replica.name, None):
                 self._admitted[replica.name] = replica
                 if self._watcher:
                     log.info("The replica %s has joined the sampler.", replica.name)
 
-        await together(admit(each) for each in replicas if each.name in self._admitted.keys() | self._newcomers.keys())
+        remaining = self._admitted.keys() | self._pending.keys()
+        await together(admit(replica) for replica in replicas if replica.name in remaining)
         await self._publish()
 
     async def _publish(self, failure: RunError | None = None) -> None:
-        replicas, failure = list(self._admitted.values()), failure or self._failure
+        """Tell this router, and those in other processes, which replicas take requests."""
+        replicas = list(self._admitted.values())
+        failure = failure or self._failure
         resting = {replica.name for replica in replicas if replica.shares_device and self._version is None}
         self.set_members(replicas, resting, failure)
-        await together(listener(replicas, resting, failure) for listener in self._fleet.listeners)
+        await together(listener(replicas, resting, failure) for listener in self._replica_set.listeners)

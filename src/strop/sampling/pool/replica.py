@@ -1,4 +1,4 @@
-"""One member of a pool of samplers."""
+"""The interface of one member of a pool of samplers."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,31 +9,45 @@ from strop.sampling.sampler import Generation, SamplingParams, Scores, Usage
 
 @dataclass(frozen=True)
 class ReplicaSession:
-    """An episode's time on one replica, which can then keep room in its KV cache for all of its turns."""
+    """Identifies an episode to one replica, which can then keep room in its KV cache for all of its turns."""
 
     key: str
     most_sampled: int
+    """The most tokens that the episode may sample in all."""
 
 
 class Replica(Protocol):
-    """Any of its methods raises an Outage once it is lost."""
+    """One copy of the model that samples: an embedded sampler or a server.
+
+    Its methods raise an Outage once it is lost.
+    """
 
     name: str
     shares_device: bool
-    """With a learner, so that it has to rest while that trains."""
+    """Whether it is on a learner's device, and so cannot sample while that trains."""
 
     async def generate(
-        self, ids: Sequence[int], params: SamplingParams, stay: ReplicaSession | None = None
+        self, ids: Sequence[int], params: SamplingParams, session: ReplicaSession | None = None
     ) -> Generation:
-        """It may stop short, even at no token. It then says `length`."""
+        """Sample a continuation. It may stop short, even with no token, and its `ended_by` is then `length`."""
         ...
 
-    async def end_stay(self, stay: ReplicaSession) -> None: ...
+    async def end_stay(self, session: ReplicaSession) -> None:
+        """Free the room that it keeps for this session."""
+        ...
 
-    async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores: ...
+    async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
+        """As `Sampler.score`."""
+        ...
 
-    async def release(self, until_update: bool = False) -> Usage: ...
+    async def release(self, until_update: bool = False) -> Usage:
+        """As `Sampler.release`."""
+        ...
 
-    async def check(self) -> None: ...
+    async def check(self) -> None:
+        """Raise an Outage unless it is healthy."""
+        ...
 
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """Shut it down, or disconnect from a server that strop did not start."""
+        ...

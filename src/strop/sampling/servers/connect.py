@@ -1,4 +1,4 @@
-"""The servers that a recipe names: starting or joining them."""
+"""Starts the inference servers that a recipe asks for, or connects to those that it names."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,21 +45,24 @@ class ServerSpec:
 
 
 def _is_same(name: str, path: str) -> bool:
+    """Return whether the model that a server calls `name` is the one at `path`."""
     if Path(name).is_dir() and Path(path).is_dir():
         return fingerprint(name) == fingerprint(path)
     return name == path or f"models--{path.replace('/', '--')}/" in name  # the hub's cache
 
 
 def urls_of(settings: SamplerSettings) -> list[str]:
-    """The file is read each time, so that editing it adds and removes servers."""
-    if not (file := settings.urls_file):
+    """Return the URLs of the running servers. `urls_file` is read each time, so editing it adds and removes them."""
+    file = settings.urls_file
+    if not file:
         return settings.urls
     try:
         lines = Path(file).read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         raise InputError(f"sampler.urls_file: cannot read {file}: {error}") from None
+    entries = [line.partition("#")[0].strip() for line in lines]
     try:
-        urls = [url for line in lines if (url := line.partition("#")[0].strip())]
-        return list(dict.fromkeys([*settings.urls, *pydantic.TypeAdapter(list[Url]).validate_python(urls)]))
+        urls = pydantic.TypeAdapter(list[Url]).validate_python([entry for entry in entries if entry])
     except pydantic.ValidationError as error:
         raise InputError(f"sampler.urls_file: {error.errors()[0]['msg'].removeprefix('Value error, ')}") from None
+    return list(dict.fromkeys([*settings.urls, *urls]))

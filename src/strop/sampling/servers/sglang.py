@@ -9,15 +9,18 @@ from typing import Any, ClassVar
 import numpy as np
 
 from strop.sampling.sampler import SamplingParams
+from strop.sampling.servers.checks import Scored
 from strop.sampling.servers.server import Server
 from strop.workers.tasks import together
 
 _MAX_STOPS = 32
 _RESERVED_TOKENS = 8
-"""It keeps a few of its context for itself."""
+"""SGLang keeps a few tokens of its context for itself."""
 
 
 class Sglang(Server):
+    """An SGLang server as a replica. It samples through `/generate`, and reloads its weights from disk."""
+
     OLDEST = (1, 0)
     COMMAND: ClassVar[list[str]] = [sys.executable, "-m", "sglang.launch_server"]
     CURE = (
@@ -25,19 +28,20 @@ class Sglang(Server):
         "SGLANG_RETURN_ORIGINAL_LOGPROB unset. LoRA needs --enable-lora, and sleeping --enable-memory-saver."
     )
 
-    def _launch(self, path: str) -> tuple[list[str], dict[str, str]]:
+    def _launch_options(self, path: str) -> tuple[list[str], dict[str, str]]:
         served = self._served
         flags = ["--model-path", path, "--dtype", served.dtype, "--admin-api-key", self._key, "--log-level", "warning"]
         flags += ["--context-length", str(served.context_tokens + _RESERVED_TOKENS), "--tp-size", str(served.gpus)]
         if served.lora_rank:
             flags += ["--enable-lora", "--max-lora-rank", str(served.lora_rank), "--lora-target-modules", "all"]
-        flags += ["--enable-return-routed-experts"] * bool(served.route_shape)
+        if served.route_shape:
+            flags.append("--enable-return-routed-experts")
         if self.shares_device:
             flags += ["--enable-memory-saver", "--enable-weights-cpu-backup"]
             flags += ["--mem-fraction-static", f"{served.memory_share:.2f}"]
         return flags, {"SGLANG_HOST_IP": "127.0.0.1", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
 
-    async def _own_version(self) -> str:
+    async def _software_version(self) -> str:
         return str((await self._ask("/server_info"))["version"])
 
     async def _request(self, ids: Sequence[int], sampling: dict[str, Any], **more: Any) -> Any:
@@ -51,24 +55,28 @@ class Sglang(Server):
             "temperature": params.temperature,
             "top_p": params.top_p,
             "top_k": params.top_k or -1,
-            "logit_bias": self._bias or None,
-            "ignore_eos": not params.stop_ids,  # it would ignore ours too
+            "logit_bias": self._logit_bias or None,
+            "ignore_eos": not params.stop_ids,  # with this set, it would ignore our stop ids too
             "stop_token_ids": sorted(params.stop_ids),
             "stop": list(params.stop_strings[:_MAX_STOPS]),  # the pool cuts a turn at the others
             "skip_special_tokens": False,
         }
         shape = self._served.route_shape
         answer = await self._request(ids, sampling, rid=id, return_routed_experts=bool(shape))
-        entries, experts = answer.get("output_token_logprobs") or [], None
-        if shape and (text := answer.get("routed_experts")):
-            experts = np.frombuffer(base64.b64decode(text), np.int32).reshape(-1, *shape)
+        entries = answer.get("output_token_logprobs") or []  # each is [log-probability, id, text]
+        experts = None
+        if shape and answer.get("routed_experts"):
+            experts = np.frombuffer(base64.b64decode(answer["routed_experts"]), np.int32).reshape(-1, *shape)
         return [entry[1] for entry in entries], [entry[0] for entry in entries], experts
 
-    async def _score(self, ids: Sequence[int], start: int, top_k: int) -> list[tuple[Any, dict[int, float]]]:
+    async def _score(self, ids: Sequence[int], start: int, top_k: int) -> list[Scored]:
         answer = await self._request(ids, {"max_new_tokens": 0}, logprob_start_len=start - 1, top_logprobs_num=top_k)
         entries = answer["input_token_logprobs"][1:]
         tops = answer["input_top_logprobs"][1:] if top_k else [[]] * len(entries)
-        return [(entry[0], {each[1]: each[0] for each in top}) for entry, top in zip(entries, tops, strict=True)]
+        scored = []
+        for entry, top in zip(entries, tops, strict=True):
+            scored.append((entry[0], {id: logprob for logprob, id, *_ in top}))
+        return scored
 
     async def _abort(self, requests: Sequence[str]) -> None:
         await together(self._post("/abort_request", {"rid": id}) for id in requests)

@@ -210,6 +210,8 @@ def test_servers_come_from_a_file_as_people_write_it(tmp_path):
         ({"cluster": {"colocate": False}}, "nothing would sample"),
         ({"cluster": {"tools": 2}}, "cluster.tools has no effect"),
         ({"sampler": {"urls": "http://a:1"}}, "no effect on the embedded sampler"),
+        ({"sampler": {"use": "vllm", "urls": "http://a:1", "flags": "-x"}}, "`flags` has no effect on a server that"),
+        ({"sampler": {"use": "vllm", "api_key_env": "KEY"}}, "no effect on a server that strop starts"),
         ({"scorers": {"use": "vllm", "urls": "http://a:1", "model": "x"}}, "neither a teacher nor the reference"),
     ],
 )

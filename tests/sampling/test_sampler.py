@@ -286,3 +286,14 @@ def test_episodes_that_begin_with_parallel_turns_all_get_through_a_full_cache(mo
         return await asyncio.wait_for(asyncio.gather(*(episode(sampler, number) for number in range(6))), 60)
 
     assert [len(turn.ids) for turns in asyncio.run(main()) for turn in turns] == [4] * 12
+
+
+def test_the_youngest_request_is_preempted_first():
+    cache = PrefixCache(capacity=12, page_size=1)
+    requests = [Request([arrival] * 4, 3, arrival=arrival) for arrival in (1, 2, 0)]
+    for request in requests:
+        cache.extend(request.path, request.ids, 4)
+
+    preempt(requests, 2, requests, cache, ())
+
+    assert [len(request.path) for request in requests] == [4, 0, 4]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from workloads import Workload
 
+from strop.models.fast_paths.matmul import matmul
 from strop.models.hardware import choose_device, synchronize
 from strop.models.loading.files import load_config
 from strop.models.memory.cards import Card
@@ -15,7 +16,7 @@ from strop.models.settings import ModelSettings
 
 @dataclass
 class Ceilings:
-    """Each call of `sample` measures a large matrix product and a large read."""
+    """Each call of `sample` measures a large matrix product, by the faster of torch's libraries, and a large read."""
 
     device_name: str
     flops: list[float] = field(default_factory=list)
@@ -29,7 +30,7 @@ class Ceilings:
 
     def sample(self) -> None:
         for rates, amount, work in (
-            (self.flops, 2 * len(self._matrix) ** 3, lambda: torch.nn.functional.linear(self._matrix, self._matrix)),
+            (self.flops, 2 * len(self._matrix) ** 3, lambda: matmul(self._matrix, self._matrix.T)),
             (self.bytes, self._memory.nbytes, self._memory.sum),
         ):
             synchronize(self.device)

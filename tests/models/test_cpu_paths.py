@@ -13,7 +13,7 @@ from support import tiny
 from strop.learning.picked import PickedLogprobs
 from strop.models.attention.blocks import Blocks
 from strop.models.attention.layout import Branch
-from strop.models.fast_paths import cpu_kernels, linear
+from strop.models.fast_paths import cpu_kernels, linear, matmul
 from strop.models.fast_paths.switches import FastPaths
 from strop.models.memory import activations, slabs
 from strop.sampling.embedded.sampler import EmbeddedSampler
@@ -67,6 +67,24 @@ def test_a_missing_or_broken_compiler_leaves_the_packed_products(model_folder, m
     EmbeddedSampler(model := tiny.load(model_folder()), str, SamplerSettings())
     assert "cpu_kernels" not in model.fast and ("the C compiler failed" in caplog.text) == warns
     assert ("cpu_products" in model.fast) == linear.has_cpu_products()
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
+@pytest.mark.parametrize(("rows", "inner", "columns"), [(37, 5, 11), (11, 5, 37), (1, 9, 200), (200, 1, 1)])
+@pytest.mark.parametrize("is_transposed", [False, True])
+def test_onednns_products_are_torchs_in_any_layout_and_in_blocks(monkeypatch, rows, inner, columns, is_transposed):
+    monkeypatch.setattr(matmul, "prefers_onednn", lambda: True)
+    monkeypatch.setattr(matmul, "_LEAST_MULTIPLICATIONS", 0)
+    monkeypatch.setattr(matmul, "_BLOCK_ELEMENTS", 100)
+    monkeypatch.setattr(torch, "mm", None)
+    generator = torch.Generator().manual_seed(0)
+    left, right = torch.randn(rows, inner, generator=generator), torch.randn(inner, columns, generator=generator)
+    if is_transposed:
+        left, right = left.T.contiguous().T, right.T.contiguous().T
+    output = matmul.matmul_into(torch.full((rows, columns), torch.nan), left, right)
+    torch.testing.assert_close(matmul.matmul(left, right), left @ right)
+    torch.testing.assert_close(output, left @ right)
+    torch.testing.assert_close(matmul.matmul_into(output, left, right, accumulate=True), 2 * left @ right)
 
 
 def test_gradients_add_up_in_place_also_where_a_layer_changes_a_kept_product(monkeypatch):

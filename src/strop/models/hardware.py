@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 
 from strop.errors import InputError
+from strop.models.fast_paths.matmul import matmul
 from strop.models.memory.slabs import free_idle_slabs
 
 T = TypeVar("T")
@@ -100,7 +101,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     for _ in range(5):
         synchronize(device)
         started = time.perf_counter()
-        torch.nn.functional.linear(matrix, matrix)
+        matmul(matrix, matrix.T)
         synchronize(device)
         times.append(time.perf_counter() - started)
     return 2 * size**3 / min(times)

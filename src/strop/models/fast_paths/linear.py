@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from strop.models.fast_paths import cpu_kernels
+from strop.models.fast_paths.matmul import matmul, matmul_into
 from strop.models.fast_paths.switches import FastPaths
 from strop.models.memory.activations import compute_once
 from strop.models.memory.slabs import Slabs
@@ -32,7 +33,7 @@ class _Product(torch.autograd.Function):
 
         def multiply() -> list[Tensor]:
             output = _activations.empty(*input.shape[:-1], len(weight))
-            torch.mm(input.reshape(-1, weight.shape[1]), weight.T, out=output.view(-1, len(weight)))
+            matmul_into(output.view(-1, len(weight)), input.reshape(-1, weight.shape[1]), weight.T)
             return [output if bias is None else output.add_(bias)]
 
         return compute_once(multiply)[0]
@@ -45,10 +46,10 @@ class _Product(torch.autograd.Function):
         rows = gradient.reshape(-1, len(weight))
         needs_input, needs_weight, needs_bias = context.needs_input_grad
         if needs_weight and weight.grad is None:
-            weight.grad = torch.mm(rows.T, input.reshape(len(rows), -1), out=_gradients.empty(*weight.shape))
+            weight.grad = matmul_into(_gradients.empty(*weight.shape), rows.T, input.reshape(len(rows), -1))
         elif needs_weight:
-            weight.grad.addmm_(rows.T, input.reshape(len(rows), -1))
-        input_gradient = gradient @ weight if needs_input else None
+            matmul_into(weight.grad, rows.T, input.reshape(len(rows), -1), accumulate=True)
+        input_gradient = matmul(rows, weight).view(*gradient.shape[:-1], weight.shape[1]) if needs_input else None
         bias_gradient = rows.sum(0) if needs_bias else None
         return input_gradient, None, bias_gradient
 
@@ -91,11 +92,13 @@ class _Linear(nn.Linear):
 
     def _with_kernels(self, input: Tensor) -> Tensor:
         weight, bias = self.weight, self.bias
-        has_few_rows = input.numel() <= cpu_kernels.MAX_ROWS * self.in_features
-        fits = self.out_features >= cpu_kernels.LEAST_OUTPUTS and input.shape[-1] == self.in_features
-        if not (has_few_rows and fits and weight.is_contiguous() and input.dtype == weight.dtype == torch.float32):
+        if not (input.shape[-1] == self.in_features and input.dtype == weight.dtype == torch.float32):
             return super().forward(input)
-        output = cpu_kernels.product(input, weight)
+        has_few_rows = input.numel() <= cpu_kernels.MAX_ROWS * self.in_features
+        if has_few_rows and self.out_features >= cpu_kernels.LEAST_OUTPUTS and weight.is_contiguous():
+            output = cpu_kernels.product(input, weight)
+        else:
+            output = matmul(input.reshape(-1, self.in_features), weight.T).view(*input.shape[:-1], len(weight))
         return output if bias is None else output.add_(bias)
 
 

@@ -71,7 +71,7 @@ SCRIPTS = {
     "pictures": (["{answer}"], None, [["1, 2, 3, 4 or 5"]]),
     "geo3k": (['<zoom>{"bbox_2d": [0, 0, 30, 20]}</zoom>', "\\boxed{42}"], "data:image/png", [["\\boxed{41}"]]),
     "pixel-reasoner": ([call("zoom", bbox_2d=[0, 0, 0.5, 0.5]), "\\boxed{42}"], "data:image/png", [["\\boxed{4}"]]),
-    "calculator": (["<calculator>{answer} + 0</calculator>", "It is {answer}."], "", [["The answer is 89."]]),
+    "calculator": (["<calculator>12 * 12</calculator>", "It is {answer}."], "144", [["The answer is 89."]]),
     "gsm8k": (["\\boxed{42}"], None, [["\\boxed{41} or 42"]]),
     "gsm8k-tool": (
         ["<calculator>6*7</calculator>", "#### 42"],
@@ -155,8 +155,8 @@ def load(model_folder, family_folder, tmp_path, monkeypatch, request):
 
 
 def test_train_alone_lists_them_and_none_is_left_untested():
-    listing = CliRunner().invoke(app, ["train"]).output
-    assert [line.split()[0] for line in listing.partition("\n\n")[0].splitlines()] == list(built_in_recipes())
+    output = CliRunner().invoke(app, ["train"]).output
+    assert [line.split()[0] for line in output.partition("\n\n")[0].splitlines()] == list(built_in_recipes())
     assert set(built_in_recipes()) == {*SCRIPTS, *SUPERVISED}
 
 

@@ -217,6 +217,31 @@ def test_terms_for_format_length_and_tools():
     assert [reward(call, "\\boxed{2}", required=each).reward for each in (False, True)] == [-0.75, -2]
 
 
+def test_failing_a_required_format_also_takes_away_the_turns_rewards():
+    async def per_turn(episode):
+        return {"score": 0, "turn_scores": [1]}
+
+    rewards = [per_turn, {"use": "format", "last_turn": "yes", "required": True, "in_process": True}]
+    passed, failed = (play(chat_for("qwen3"), [reply], reward=rewards)[0] for reply in ("yes", "no"))
+    assert (passed.reward, passed.turn_rewards, failed.reward, failed.turn_rewards) == (1, [1], -1, [])
+
+
+def test_the_identities_that_runs_have_stored_stay_the_same():
+    judge = {"use": "judge", "url": "http://127.0.0.1:1", "model": "m", "timeout_s": 5}
+    curiosity = {"use": "strop.recipes.pixel_reasoner:curiosity", "per": "group"}
+    grader = grader_for("exact_match", "sql_match", {"use": "length", "max_tokens": 5}, judge, curiosity)
+    common = {"weight": 1, "per": "episode"}
+    with_gold = common | {"answer_field": "answer"}
+    rubric = "Judge whether the reply answers the question correctly."
+    assert [reward.identity() for reward in grader.rewards] == [
+        with_gold | {"use": "exact_match", "normalize": "plain"},
+        with_gold | {"use": "sql_match", "database_field": "database"},
+        common | {"use": "length", "free_tokens": 0, "max_tokens": 5},
+        with_gold | {"use": "judge", "model": "m", "temperature": 0, "max_tokens": 1024, "rubric": rubric},
+        common | {"use": "curiosity (code 51a3856fe132)", "per": "group"},
+    ]
+
+
 def test_a_simulated_judge_is_asked_with_the_reply_as_data_and_its_failures_are_outages(monkeypatch):
     def answer(request):
         assert request.path == "/v1/chat/completions" and request.headers["Authorization"] == "Bearer k"
@@ -238,6 +263,8 @@ def test_a_simulated_judge_is_asked_with_the_reply_as_data_and_its_failures_are_
         judge = {"use": "judge", "url": f"{server.url}/v1", "model": "m", "api_key_env": "KEY", "timeout_s": 2}
         seen = scores(judge | {"max_calls_per_s": 50}, {"prompt": "Why?", "answer": "So."}, *replies)
     assert seen == [0.8, 0, 0.3, 0, None, None, None, None]
+    conversations = [request.body["messages"] for request in server.requests]
+    assert [len(messages) for messages in conversations if "never scored" in messages[1]["content"]] == [2, 4]
     with closed_port() as url:
         assert scores(judge | {"url": url}, {"prompt": "Why?"}, "good") == [None]
 

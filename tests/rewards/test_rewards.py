@@ -116,6 +116,12 @@ def test_a_bug_in_a_reward_is_never_a_zero(reward, message):
         grade([reward], ["18"])
 
 
+def test_rewards_of_one_name_keep_their_parts_apart():
+    plain = {"use": "exact_match", "in_process": True}
+    [episode] = grade([plain, plain | {"normalize": "squad"}], ["the 18"])
+    assert episode.reward_parts == {"exact_match_1": 0, "exact_match_2": 1}
+
+
 def test_a_judge_that_is_down_leaves_the_episode_unscored():
     def judge(episode):
         if episode.reply == "down":

@@ -47,6 +47,33 @@ def test_built_in_tools_have_keys_of_their_own(tmp_path):
             Recipe.load(recipe, override)
 
 
+def test_a_key_that_a_tool_would_ignore_is_refused():
+    with pytest.raises(InputError, match="`max_rows` has no effect with `tool_format: sql`"):
+        toolbox_for({"use": "sql", "max_rows": 3}, tool_format="sql")
+    with pytest.raises(InputError, match="name` has no effect on the class Request"):
+        toolbox_for({"use": Request, "name": "other"})
+
+
+def test_the_descriptions_that_models_are_trained_on_stay_the_same(bubblewrap):
+    search = {"use": "search", "url": "http://127.0.0.1:1"}
+    web_search = search | {"use": "web_search", "provider": "searxng"}
+    kernel = {"use": "python", "name": "kernel", "keep_state": True}
+    toolbox = toolbox_for("calculator", "python", kernel, "bash", "editor", search, web_search, "sql", "zoom")
+    functions = [schema["function"] for schema in toolbox.schemas(toolbox.chosen(None))]
+    python = "Run Python code, and return what it prints and the value of its last line."
+    assert {function["name"]: function["description"] for function in functions} == {
+        "calculator": "Evaluate an arithmetic expression, such as (12 + 3) * 4.5.",
+        "python": python,
+        "kernel": f"{python} Variables last from call to call.",
+        "bash": "Run a bash command in your workspace, and return its output. There is no network.",
+        "editor": "View a file in your workspace, write it whole, or replace one passage in it.",
+        "search": "Search for passages.",
+        "web_search": "Search the web.",
+        "sql": "Run one SQLite query on the task's database, which is read-only.",
+        "zoom": "Look closer at a part of an image.",
+    }
+
+
 def test_sql_reads_the_rows_database_within_limits_and_can_change_nothing(tmp_path):
     before = (database := pets(tmp_path)).read_bytes()
     toolbox = toolbox_for({"use": "sql", "databases": tmp_path, "max_rows": 2, "timeout_s": 0.5})

@@ -1,1 +1,4 @@
-"""Built-in recipes and the starter project."""
+"""The built-in recipes, the functions that they name, and the starter project that `strop init` copies.
+
+Users' recipes name these functions too, so their module paths and arguments are public.
+"""

@@ -17,7 +17,7 @@ _THINGS = ("apples", "books", "coins", "marbles", "pencils", "stamps", "cards", 
 
 
 def problems(count: int, held_out: bool = False) -> Iterator[dict[str, str]]:
-    """Each pair of numbers belongs to one side only, so no held-out sum is ever trained on."""
+    """Yield `count` problems, the same ones every time. No pair of numbers is both trained on and held out."""
     rng = random.Random(held_out)
     pairs = [(a, b) for a in range(100, 1000) for b in range(100, a) if ((a + 3 * b) % 7 == 0) == held_out]
     for index, (a, b) in enumerate(rng.sample(pairs, count)):

@@ -11,8 +11,9 @@ _LETTERS = "ABCD"
 
 
 def problems(folder: str) -> Iterator[dict[str, Any]]:
-    """With their choices. The right letter is an answer, and so is its value."""
-    if not (files := sorted(Path(folder).glob("*/data.json"))):
+    """Yield each problem with its choices and its diagram. Both the right letter and its value count as the answer."""
+    files = sorted(Path(folder).glob("*/data.json"))
+    if not files:
         raise InputError(f"{folder} has no folders with a data.json in them")
     for file in files:
         problem = json.loads(file.read_bytes())

@@ -11,7 +11,7 @@ _ANNOTATION = re.compile(r"<<([^<>=]+)=([^<>=]+)>>")
 
 
 def solutions(source: str = "openai/gsm8k") -> Iterator[dict[str, Any]]:
-    """`source` is the dataset on the hub, or a file of its rows."""
+    """Yield a conversation for each solution. `source` is the dataset on the hub, or a file of its rows."""
     for row in read(source, "main"):
         messages = [{"role": "user", "content": row["question"]}]
         *steps, end = _ANNOTATION.split(row["answer"])

@@ -7,6 +7,7 @@ from strop.data.sources import read
 
 
 def functions(source: str = "openai/openai_humaneval") -> Iterator[dict[str, Any]]:
+    """Yield HumanEval's tasks, with their hidden tests in the form that the reward `code_tests` takes."""
     for row in read(source, split="test"):
         yield {
             "prompt": f"Complete this function.\n\n```python\n{row['prompt'].strip()}\n```",
@@ -18,12 +19,13 @@ def functions(source: str = "openai/openai_humaneval") -> Iterator[dict[str, Any
 
 
 def repairs(source: str = "bigcode/humanevalpack", held_out: bool = False) -> Iterator[dict[str, Any]]:
-    """Every fourth is held out."""
+    """Yield HumanEvalFix's bugs as small repositories, for the reward `workspace_tests`. Every fourth is held out."""
     for number, row in enumerate(read(source, "python", "test")):
         if (number % 4 == 0) != held_out:
             continue
         name = row["entry_point"]
-        path, imported = f"library/{name}.py", f"from library.{name} import {name}"
+        path = f"library/{name}.py"
+        imported = f"from library.{name} import {name}"
         yield {
             "prompt": f"`{name}` does not do what its docstring says. `python examples.py` tries a few cases.",
             "files": {

@@ -7,16 +7,26 @@ from typing import Any
 from PIL import Image, ImageDraw
 
 _COLOURS = ["red", "green", "blue", "orange", "purple"]
-_CELL, _CELLS = 64, 4
+_CELL_PIXELS = 64
+_CELLS_PER_SIDE = 4
 
 
 def problems(count: int, held_out: bool = False) -> Iterator[dict[str, Any]]:
-    """Each answer is as frequent as any other, so a blind guess earns a quarter."""
+    """Yield `count` pictures of one to four discs. Each answer is as frequent, so a blind guess earns a quarter."""
     for number in range(count):
-        rng, discs = random.Random(f"{held_out}/{number}"), number % 4 + 1
-        image = Image.new("RGB", (_CELL * _CELLS,) * 2, "white")
-        for cell in rng.sample(range(_CELLS**2), discs):
-            x, y = (_CELL * place + _CELL // 2 + rng.randint(-6, 6) for place in divmod(cell, _CELLS))
-            radius = rng.randint(16, 24)
-            ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), rng.choice(_COLOURS))
+        discs = number % 4 + 1
+        image = _picture(discs, random.Random(f"{held_out}/{number}"))
         yield {"prompt": "How many circles are there? Answer with a digit.", "answer": str(discs), "images": [image]}
+
+
+def _picture(discs: int, rng: random.Random) -> Image.Image:
+    """Draw each disc near the centre of a grid cell of its own, so that none overlap."""
+    side = _CELL_PIXELS * _CELLS_PER_SIDE
+    image = Image.new("RGB", (side, side), "white")
+    for cell in rng.sample(range(_CELLS_PER_SIDE**2), discs):
+        column, row = divmod(cell, _CELLS_PER_SIDE)
+        x = _CELL_PIXELS * column + _CELL_PIXELS // 2 + rng.randint(-6, 6)
+        y = _CELL_PIXELS * row + _CELL_PIXELS // 2 + rng.randint(-6, 6)
+        radius = rng.randint(16, 24)
+        ImageDraw.Draw(image).ellipse((x - radius, y - radius, x + radius, y + radius), rng.choice(_COLOURS))
+    return image

@@ -15,7 +15,10 @@ _TIMEOUT_S = 30
 
 
 def questions(file: str) -> Iterator[dict[str, str]]:
-    """The databases are in the folder `database` beside the file, as in Spider and Spider-DK."""
+    """Yield the file's questions, less those whose database is missing or whose gold query does not run.
+
+    The databases are in the folder `database` beside the file, as in Spider and Spider-DK.
+    """
     if not Path(file).is_file():
         raise InputError(f"there is no file {file}. Spider is at https://yale-lily.github.io/spider")
     left_out = {"their database is missing": 0, "their gold query does not run": 0}

@@ -1,4 +1,4 @@
-"""One entry of the recipe's `reward`: its code, what that is given, and what comes of a failure."""
+"""The reward interface: `Reward`, which stands for one entry of the recipe's `reward`, and its settings."""
 
 import copy
 import logging
@@ -21,52 +21,69 @@ from strop.workers.pool import CodeSettings, Pool
 
 log = logging.getLogger(__name__)
 
-_PLACES = {"url", "api_key_env", "databases", "device"}
+_LOCATION_KEYS = {"url", "api_key_env", "databases", "device"}
 """Settings that may change when a run moves, without its becoming another experiment."""
 
 
 class RewardSettings(CodeSettings):
+    """One entry of `reward`: a built-in reward, or a function of your own. Built-in rewards have further keys."""
+
     weight: float = 1.0
+    """What the score is multiplied by. An episode's reward is the sum over all entries."""
     per: Literal["episode", "group"] = "episode"
+    """Whether your function takes one episode and returns its score, or takes a group's episodes as a list and returns
+    a list. Built-in rewards grade one episode at a time."""
     max_concurrent: PositiveInt = 8
+    """How many calls of the reward may run at once, over all episodes."""
     timeout_score: float = 0.0
+    """The score when grading runs out of time or memory. Such episodes are counted in `reward/timeouts`."""
 
 
 @dataclass(frozen=True)
 class Context:
-    """What a reward is made with, besides its own settings."""
+    """What a reward is made with, besides its own settings: shared services, and where a row keeps its fields."""
 
     services: Services
     prompt_field: str = "prompt"
     answer_field: str = "answer"
     special_tokens: Callable[[], Sequence[str]] = tuple
+    """Returns the tokenizer's special tokens. It is a function, so that only a reward that needs them loads it."""
 
     def gold(self, row: dict[str, Any]) -> Any:
+        """Return the row's gold answer (its ground truth) as it stands, or raise an InputError if it has none."""
         return required(row, self.answer_field, "data.answer_field")
 
     def golds(self, row: dict[str, Any]) -> Sequence[Any]:
-        """None, if the row has no gold answer."""
+        """Return the row's accepted answers as a list, which is empty if it has none."""
         try:
             return list(listed(self.gold(row)))
         except InputError:
             return []
 
     def question(self, row: dict[str, Any]) -> str:
-        """From the row, since an agent may have rewritten the episode's messages."""
+        """Return the text of the prompt's last message. It is the row's, since an agent may rewrite an episode's."""
         prompt = required(row, self.prompt_field, "data.prompt_field")
         return prompt if isinstance(prompt, str) else text_of(prompt[-1])
 
 
 class Reward:
-    """As it stands, the user's own: it is given the episode."""
+    """Runs one reward function under its limits, and turns its result or its failure into verdicts.
+
+    This class itself serves the user's own functions, which are given the whole episode. A subclass overrides
+    `arguments` to give its function something else.
+    """
 
     judges_answers: ClassVar[bool] = True
-    """Whether it should tell a right answer from none. A term for format or length does not."""
+    """Whether it tells a right answer from none, which `strop check` then tries. A format or length term does not."""
     is_required = False
     """Whether a score below 0 keeps the other rewards from counting."""
 
     def __init__(self, settings: RewardSettings, context: Context, code: UserCode, imports: Sequence[str] = ()) -> None:
-        self.settings, self.context, self.code, self.name = settings, context, code, code.name
+        """`imports` are modules that a worker loads as it starts, so that they do not count against a call's time."""
+        self.settings = settings
+        self.context = context
+        self.code = code
+        self.name = code.name
         self.pool = Pool(
             code,
             settings,
@@ -77,23 +94,33 @@ class Reward:
         )
 
     def arguments(self, episode: Episode) -> tuple[Any, ...]:
-        # A reward in our own process must no more be able to change the record than one in a worker.
-        return (replace(copy.deepcopy(replace(episode, segments=[])), segments=list(episode.segments)),)
+        """Return what the function is called with for this episode."""
+        # It gets a copy, so that a reward in this process can no more change the record than one in a worker. Segments
+        # are large and immutable, so they are shared.
+        without_segments = copy.deepcopy(replace(episode, segments=[]))
+        return (replace(without_segments, segments=list(episode.segments)),)
 
     def check_row(self, row: dict[str, Any]) -> None:
-        """Raises an InputError if no episode on this row could be graded."""
+        """Raise an InputError if no episode on this row could be graded."""
 
     def identity(self) -> dict[str, Any]:
-        """What a run cannot change and still resume."""
+        """Return what must stay the same for a run to resume. It is stored in the run folder."""
         return {"use": self.code.fingerprint(), "weight": self.settings.weight, "per": self.settings.per}
 
     def right_answers(self, row: dict[str, Any]) -> list[Episode]:
-        """Episodes of which at least one should pass."""
+        """Return episodes that give the row's gold answer, for `strop check`. At least one of them should pass."""
+        golds = self.context.golds(row)
+        if not golds:
+            return []
         forms = ("{}", "\\boxed{{{}}}", "<answer>{}</answer>", "#### {}")
-        return [Episode(row, reply=form.format(gold)) for gold in self.context.golds(row)[:1] for form in forms]
+        return [Episode(row, reply=form.format(golds[0])) for form in forms]
 
     async def judge(self, episodes: list[Episode]) -> list[Verdict]:
-        """Verdicts for one episode, or for a whole group. An outage marks the episodes, and its verdicts are void."""
+        """Return a verdict for each of the episodes, which are a single one or, with `per: group`, a whole group.
+
+        After an outage the episodes are marked, and their verdicts must not be used. Running out of time or memory
+        gives `timeout_score`. Any other failure is a bug in the reward, and raises a RewardError.
+        """
         first = episodes[0]
         if self.settings.per == "group":
             job = Job(None, ([self.arguments(episode)[0] for episode in episodes],), finish=verdicts)
@@ -119,7 +146,11 @@ class Reward:
 
 
 class BuiltIn(Reward):
-    """Its function is given what the policy wrote, so it cannot read the prompt or a tool's output by mistake."""
+    """The base of the built-in rewards, which are listed in `built_in/__init__.py`.
+
+    Their function is given the reply and the gold answer instead of the episode, so it cannot read the prompt or a
+    tool's output by mistake.
+    """
 
     def __init__(self, settings: RewardSettings, context: Context, function: Any, imports: Sequence[str] = ()) -> None:
         if settings.per == "group":
@@ -133,6 +164,9 @@ class BuiltIn(Reward):
         self.arguments(Episode(row))
 
     def identity(self) -> dict[str, Any]:
-        own = self.settings.model_dump(mode="json", exclude={*RewardSettings.model_fields, *_PLACES})
-        fields = {"answer_field": self.context.answer_field} if self.judges_answers else {}
-        return {"use": self.settings.use, "weight": self.settings.weight, "per": self.settings.per, **fields, **own}
+        """Its name and settings stand for its code, so that a run can resume under a later release."""
+        settings = self.settings
+        identity: dict[str, Any] = {"use": settings.use, "weight": settings.weight, "per": settings.per}
+        if self.judges_answers:
+            identity["answer_field"] = self.context.answer_field
+        return identity | settings.model_dump(mode="json", exclude={*RewardSettings.model_fields, *_LOCATION_KEYS})

@@ -1,4 +1,4 @@
-"""What a reward returned, checked before it leaves its worker."""
+"""Checks what a reward function returned, and makes it a plain `Verdict` before it leaves its worker."""
 
 import math
 from dataclasses import dataclass, field
@@ -9,24 +9,39 @@ from strop.errors import shorten
 
 @dataclass(frozen=True)
 class Verdict:
+    """What one reward says of one episode, before its weight is applied."""
+
     score: float
     parts: dict[str, float] = field(default_factory=dict)
+    """Further numbers, which are reported as metrics."""
     notes: dict[str, str] = field(default_factory=dict)
+    """Texts, which are stored with the episode."""
     turn_scores: tuple[float, ...] | None = None
-    """Their sum is part of the score."""
+    """A reward for each turn. `score` already includes their sum."""
 
 
 def _verdict(value: Any) -> Verdict:
-    named = dict(value) if isinstance(value, dict) else {"score": value}
-    if "score" not in named:
+    """Read a number, or a dict with "score". Anything else raises a ValueError that says what is wrong."""
+    entries = dict(value) if isinstance(value, dict) else {"score": value}
+    if "score" not in entries:
         raise ValueError(f'it returned a dict without "score": {shorten(repr(value))}')
-    given = named.pop("turn_scores", None)
-    if given is not None and (isinstance(given, dict | str) or not hasattr(given, "__iter__")):
-        raise ValueError(f'it returned {shorten(repr(given))} as "turn_scores", which is not a list')
-    turns = None if given is None else tuple(_finite("turn_scores", each) for each in given)
-    notes = {str(key): shorten(text, 2000) for key, text in named.items() if isinstance(text, str) and key != "score"}
-    parts = {str(key): _finite(key, number) for key, number in named.items() if str(key) not in notes}
-    return Verdict(parts.pop("score") + sum(turns or ()), parts, notes, turns)
+    turn_scores = entries.pop("turn_scores", None)
+    if turn_scores is not None:
+        if not _is_list_like(turn_scores):
+            raise ValueError(f'it returned {shorten(repr(turn_scores))} as "turn_scores", which is not a list')
+        turn_scores = tuple(_finite("turn_scores", score) for score in turn_scores)
+    parts: dict[str, float] = {}
+    notes: dict[str, str] = {}
+    for key, entry in entries.items():
+        if isinstance(entry, str) and key != "score":
+            notes[str(key)] = shorten(entry, 2000)
+        else:
+            parts[str(key)] = _finite(key, entry)
+    return Verdict(parts.pop("score") + sum(turn_scores or ()), parts, notes, turn_scores)
+
+
+def _is_list_like(value: Any) -> bool:
+    return hasattr(value, "__iter__") and not isinstance(value, dict | str)
 
 
 def _finite(name: str, value: Any) -> float:
@@ -36,10 +51,12 @@ def _finite(name: str, value: Any) -> float:
 
 
 def one_verdict(value: Any) -> list[Verdict]:
+    """Check what a reward returned for one episode. The result is a list, as that of a group is."""
     return [_verdict(value)]
 
 
 def verdicts(values: Any) -> list[Verdict]:
-    if isinstance(values, dict | str) or not hasattr(values, "__iter__"):
+    """Check what a reward returned for a group."""
+    if not _is_list_like(values):
         raise ValueError(f"a group reward returns a list, and this one returned {shorten(repr(values))}")
     return [_verdict(value) for value in values]

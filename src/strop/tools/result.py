@@ -1,4 +1,4 @@
-"""What a tool returns."""
+"""What a tool returns, and how any return value becomes an observation for the policy."""
 
 import dataclasses
 import json
@@ -13,6 +13,8 @@ from strop.errors import InputError
 
 @dataclasses.dataclass(frozen=True)
 class ToolResult:
+    """A tool's return value, for when text is not enough: it can show images, give a reward or end the episode."""
+
     text: str = ""
     """What the policy sees."""
     _: dataclasses.KW_ONLY
@@ -26,7 +28,7 @@ class ToolResult:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Observation(ToolResult):
-    """A result, and what became of its call. Built-in tools return these."""
+    """A tool's result together with how its call went. Built-in tools return these, to set the status themselves."""
 
     status: CallStatus = "ok"
     truncated: bool = False
@@ -34,28 +36,33 @@ class Observation(ToolResult):
 
 
 def observed(value: Any, max_chars: int, keep_end: bool = False) -> Observation:
-    """Any return value, at a bounded size. With `keep_end`, the cut is in the middle."""
-    value = ToolResult(images=[value]) if is_pillow_image(value) else value
+    """Turn any return value into an observation, with its text cut to `max_chars` and its images as data URLs.
+
+    With `keep_end`, the text is cut in the middle instead of at the end.
+    """
+    if is_pillow_image(value):
+        value = ToolResult(images=[value])
     result = value if isinstance(value, ToolResult) else ToolResult(value)
     try:
         given = result.images or []
         images = tuple(map(as_url, given if isinstance(given, list | tuple) else [given]))
     except InputError as error:
-        result, images = Observation(f"Error: {error}", status="error", reward=result.reward, done=result.done), ()
+        result = Observation(f"Error: {error}", status="error", reward=result.reward, done=result.done)
+        images = ()
     text = _as_text(result.text)
-    cut = len(text) - max_chars
-    if cut > 0:
-        kept = max_chars // 2 if keep_end else max_chars
-        text = f"{text[:kept]}\n[{cut:,} more characters cut]\n{text[kept + cut :]}".removesuffix("\n")
+    excess = len(text) - max_chars
+    if excess > 0:
+        head = max_chars // 2 if keep_end else max_chars
+        text = f"{text[:head]}\n[{excess:,} more characters cut]\n{text[head + excess :]}".removesuffix("\n")
     # Text read with surrogateescape would otherwise break the tokenizer.
     text = text.encode(errors="replace").decode()
     try:
         reward = None if result.reward is None else float(result.reward)
     except (TypeError, ValueError):
         reward = math.nan  # the trainer reports it as the bug that it is, rather than showing it to the policy
-    known = result if isinstance(result, Observation) else Observation()
+    base = result if isinstance(result, Observation) else Observation()
     return dataclasses.replace(
-        known, text=text, images=images, reward=reward, done=bool(result.done), truncated=known.truncated or cut > 0
+        base, text=text, images=images, reward=reward, done=bool(result.done), truncated=base.truncated or excess > 0
     )
 
 

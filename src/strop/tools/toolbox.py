@@ -1,4 +1,4 @@
-"""The recipe's tools, and one episode's use of them."""
+"""The `Toolbox`, which holds a recipe's tools, and `Tools`, through which one episode calls them."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ from strop.workers.tasks import all_entered, together
 
 @dataclass(frozen=True)
 class Request:
-    """A call as the policy wrote it. `error` says why it could not be parsed."""
+    """A tool call as the policy wrote it. If it could not be parsed, `error` says why."""
 
     name: str
     arguments: dict[str, Any]
@@ -32,39 +32,47 @@ class Request:
 
 
 class Toolbox:
+    """All of a recipe's tools. Enter `running()` once for the run, and then `open()` for each episode."""
+
     def __init__(
         self, settings: Sequence[ToolSettings], sandbox: SandboxSettings | None = None, tool_format: str = "auto"
     ) -> None:
         self.services = Services(sandbox)
-        context = Context(self.services, tool_format, any(each.needs_workspace for each in settings))
-        self.providers = [provider for each in settings for provider in providers_for(each, context)]
+        context = Context(self.services, tool_format, has_workspace=any(entry.needs_workspace for entry in settings))
+        self.providers = [provider for entry in settings for provider in providers_for(entry, context)]
         self._provider_of: dict[str, Provider] = {}
         for provider in self.providers:
             for name in provider.schemas:
                 if not re.fullmatch(r"[\w.-]+", name):
                     raise InputError(f"tools: {name!r} cannot be a tool's name; use `def`, or give it a `name`")
-                if self._provider_of.setdefault(name, provider) is not provider:
+                if name in self._provider_of:
                     raise InputError(f"tools: two tools are called {name!r}; give one another `name`")
+                self._provider_of[name] = provider
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Start the workers and services that all episodes share, and stop them on exit."""
         async with self.services.running(), all_entered(provider.running() for provider in self.providers):
             yield
 
     async def check_health(self) -> None:
-        """Raises an Outage if something that a tool stands on is down."""
+        """Raise an Outage if the sandbox, or a service that a tool depends on, is down."""
         sandboxes = [self.services.sandboxes.check()] if self.services.has_sandboxes else []
         await together([*sandboxes, *(provider.check_health() for provider in self.providers)])
 
     @property
     def max_episodes(self) -> float:
-        """How many can be open before the next has to wait."""
+        """How many episodes can be open before the next has to wait for an instance or a workspace."""
         limits = [provider.pool.max_instances or math.inf for provider in self.providers]
-        has_workspace = any(provider.uses_workspace for provider in self.providers)
-        return min(*limits, math.inf, self.services.sandbox_settings.max_workspaces if has_workspace else math.inf)
+        if any(provider.uses_workspace for provider in self.providers):
+            limits.append(self.services.sandbox_settings.max_workspaces)
+        return min(limits, default=math.inf)
 
     def chosen(self, names: Sequence[str] | None) -> list[str]:
-        """The tools that a row asks for, in the recipe's order. A class's name stands for all of its methods."""
+        """Return the tools that a row asks for, in the recipe's order, or all of them for None.
+
+        A class's name stands for all of its methods.
+        """
         known = {*self._provider_of, *(provider.name for provider in self.providers)}
         for name in names or ():
             if name not in known:
@@ -76,22 +84,25 @@ class Toolbox:
         ]
 
     def for_row(self, row: dict[str, Any], names: list[str] | None) -> list[str] | None:
-        """Those of `names` that the row may use, if a tool has rules of its own."""
+        """Return the tools among `names` that are offered on this row, or `names` itself if none is withheld."""
         chosen = self.chosen(names)
         offered = [name for name in chosen if self._provider_of[name].offers(row, name)]
         return names if offered == chosen else offered
 
     @property
     def own_format(self) -> Any:
+        """The tool format that one of the tools demands in place of the recipe's, or None."""
         formats = [provider.own_format for provider in self.providers if provider.own_format]
         if formats and len(self.providers) > 1:
             raise InputError("tools: one of them is called in a format of its own, so it must be the only entry")
-        return next(iter(formats), None)
+        return formats[0] if formats else None
 
     def schemas(self, names: Sequence[str]) -> list[Schema]:
+        """Return the named tools' schemas, as the model is shown them."""
         return [self._provider_of[name].schemas[name] for name in names]
 
     def check_row(self, row: dict[str, Any], names: Sequence[str]) -> None:
+        """Raise an InputError if the named tools could not work on this row."""
         for provider in dict.fromkeys(self._provider_of[name] for name in names):
             provider.check_row(row)
             if provider.uses_workspace:
@@ -99,10 +110,10 @@ class Toolbox:
 
     @contextlib.asynccontextmanager
     async def open(self, episode: Episode, names: Sequence[str]) -> AsyncIterator["Tools"]:
-        """The named tools for one episode. What they hold is closed however the episode ends."""
+        """Open the named tools for one episode. What they hold is closed however the episode ends."""
         providers = {name: self._provider_of[name] for name in names}
         async with contextlib.AsyncExitStack() as stack:
-            # Always in the same order, so that episodes waiting for instances cannot block each other for good.
+            # Always in the same order, so that episodes which wait for instances cannot deadlock.
             workspace = None
             if any(provider.uses_workspace for provider in providers.values()):
                 workspace = await stack.enter_async_context(workspace_for(episode, self.services.sandboxes))
@@ -114,39 +125,48 @@ class Toolbox:
 
 
 class Tools:
+    """One episode's open tools. It runs the policy's calls, and records them and their rewards on the episode."""
+
     def __init__(self, episode: Episode, providers: dict[str, Provider], callers: dict[Provider, Caller]) -> None:
-        self._episode, self._providers, self._callers = episode, providers, callers
-        self._workspace = asyncio.Lock()
+        self._episode = episode
+        self._providers = providers
+        self._callers = callers
+        self._workspace_lock = asyncio.Lock()
 
     async def run(self, requests: Sequence[Request]) -> list[Observation]:
-        """Runs one turn's calls in parallel and records them. The policy's mistakes come back as results."""
-        episode, results = self._episode, await together(map(self._run, requests))
+        """Run one turn's calls in parallel. The policy's mistakes come back as results, and an outage is raised."""
+        results = await together(map(self._run, requests))
         calls = [
             Call(shorten(request.name, 64), result.status, result.seconds, result.truncated, request.id)
             for request, result in zip(requests, results, strict=True)
         ]
-        episode.calls += calls
+        self._episode.calls += calls
         for call, result in zip(calls, results, strict=True):
             if call.status == "outage":
                 raise Outage(f"{call.tool}: {result.text}")
             if result.reward is not None:
-                if not math.isfinite(result.reward):
-                    raise RunError(f"The tool {call.tool} gave a reward that is no number on {episode.origin}.")
-                parts, part = episode.reward_parts, f"tool/{call.tool}"
-                parts[part] = parts.get(part, 0.0) + result.reward
-                if turns := len(episode.turns):
-                    episode.reward_turn(turns - 1, result.reward)
+                self._add_reward(call.tool, result.reward)
         return results
+
+    def _add_reward(self, tool: str, reward: float) -> None:
+        """Record a tool's reward as a part of the episode's, and as a reward for the turn that made the call."""
+        episode = self._episode
+        if not math.isfinite(reward):
+            raise RunError(f"The tool {tool} gave a reward that is no number on {episode.origin}.")
+        part = f"tool/{tool}"
+        episode.reward_parts[part] = episode.reward_parts.get(part, 0.0) + reward
+        if turns := episode.turns:
+            episode.reward_turn(len(turns) - 1, reward)
 
     async def _run(self, request: Request) -> Observation:
         if problem := request.error or self._problem(request):
             return Observation(f"Error: {problem}", status="malformed")
         provider = self._providers[request.name]
-        async with self._workspace if provider.uses_workspace else contextlib.nullcontext():
+        async with self._workspace_lock if provider.uses_workspace else contextlib.nullcontext():
             return await self._callers[provider](request.name, request.arguments)
 
     def _problem(self, request: Request) -> str | None:
         if request.name not in self._providers:
             return f"there is no tool {shorten(request.name, 64)!r}. Tools: {', '.join(self._providers) or 'none'}."
         problem = self._providers[request.name].problem(request.name, request.arguments)
-        return problem and f"wrong arguments for {request.name}. {problem}"
+        return f"wrong arguments for {request.name}. {problem}" if problem else None

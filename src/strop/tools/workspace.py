@@ -1,4 +1,4 @@
-"""An episode's sandbox. It starts with the row's files, and what was changed in them goes on the record."""
+"""An episode's workspace: a sandbox whose files last from one tool call to the next."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -12,6 +12,7 @@ from strop.sandbox.sandbox import FileError, Sandbox
 
 @contextlib.asynccontextmanager
 async def workspace_for(episode: Episode, sandboxes: Sandboxes) -> AsyncIterator[Sandbox]:
+    """Yield a sandbox that holds the row's files. Afterwards, store the changes to them in the episode's notes."""
     files = files_of(episode.task, sandboxes.settings.files_field)
     async with sandboxes.workspace() as sandbox:
         if not files:

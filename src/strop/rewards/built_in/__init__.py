@@ -1,4 +1,4 @@
-"""The rewards that a recipe can name. Each has its settings, and a reward that is made from them."""
+"""The registry of the rewards that a recipe can name. Each has a settings class, and a `Reward` made from it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +9,7 @@ from strop.rewards.reward import Context, Reward, RewardSettings
 from strop.settings import ByUse
 from strop.workers.code import find
 
-_OWN: dict[str, tuple[type[RewardSettings], Callable[[Any, Context], Reward]]] = {
+_SHIPPED: dict[str, tuple[type[RewardSettings], Callable[[Any, Context], Reward]]] = {
     "math": (RewardSettings, gold_text.Math),
     "exact_match": (gold_text.ExactMatchSettings, gold_text.ExactMatch),
     "token_f1": (RewardSettings, gold_text.TokenF1),
@@ -23,13 +23,15 @@ _OWN: dict[str, tuple[type[RewardSettings], Callable[[Any, Context], Reward]]] =
     "tool_use": (RewardSettings, terms.ToolUse),
     "reported": (RewardSettings, terms.Reported),
 }
-BUILT_IN = WithPlugins("rewards", _OWN)
+BUILT_IN = WithPlugins("rewards", _SHIPPED)
 
 reward_settings = ByUse(RewardSettings, BUILT_IN)
 
 
 def reward_for(settings: RewardSettings, context: Context) -> Reward:
+    """Make the reward for one entry of the recipe's `reward`: a built-in one, a plug-in's or the user's own."""
     if isinstance(settings.use, str) and settings.use in BUILT_IN:
-        made: Reward = BUILT_IN[settings.use][1](settings, context)
-        return made
+        _, make = BUILT_IN[settings.use]
+        reward: Reward = make(settings, context)
+        return reward
     return Reward(settings, context, find(settings.use, "reward", BUILT_IN))

@@ -12,16 +12,29 @@ from strop.settings import PathOrHubId
 
 
 class RewardModelSettings(RewardSettings):
+    """The reward `reward_model`: the logit that a Hugging Face sequence classifier gives to the question and the reply.
+
+    It reads them through its chat template, or else as a pair. What is too long for it is cut, and counted in the part
+    `truncated`.
+    """
+
     model: PathOrHubId
+    """The classifier's hub id or folder. It needs a trained head with one label, or with two, whose logits' difference
+    is then the score."""
     device: str = Field(default="cpu", pattern=r"^(cpu|(cuda|mps|npu|xpu)(:\d+)?)$")
+    """The device that it runs on, such as `cuda:1`."""
     timeout_s: PositiveFloat = 120.0
+    """How long scoring one reply may take, in seconds. Taking longer is an outage."""
     max_concurrent: PositiveInt = 1
+    """How many replies may be scored at once. Each takes a worker with its own copy of the model."""
 
     is_service: ClassVar[bool] = True
     idle_keys: ClassVar[set[str]] = {"timeout_score"}
 
 
 class RewardModel(BuiltIn):
+    """Scores the reply with a learned reward model."""
+
     judges_answers = False  # its scale is its own, so there is no telling what passes
 
     def __init__(self, settings: RewardModelSettings, context: Context) -> None:
@@ -32,11 +45,14 @@ class RewardModel(BuiltIn):
 
 
 class _Classifier:
+    """The scoring function. It travels to a worker without its model, and loads that there."""
+
     def __init__(self, path: str, device: str) -> None:
-        self._path, self._device = path, device
+        self._path = path
+        self._device = device
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A worker loads the model as it starts, and not in the time of a call."""
+        """Load the model as a worker unpickles this, so that loading does not count against a call's time limit."""
         vars(self).update(state)
         self("Ready?", "Yes.")
 
@@ -68,11 +84,13 @@ class _Classifier:
         texts: tuple[str, ...] = (question, reply)
         if tokenizer.chat_template:
             turns = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
-            texts, tokenizer.truncation_side = (tokenizer.apply_chat_template(turns, tokenize=False),), "left"
-        most = min(tokenizer.model_max_length, getattr(network.config, "max_position_embeddings", None) or 2**20)
+            texts = (tokenizer.apply_chat_template(turns, tokenize=False),)
+            tokenizer.truncation_side = "left"  # the score is read at the last token, so the end must stay
+        max_tokens = min(tokenizer.model_max_length, getattr(network.config, "max_position_embeddings", None) or 2**20)
         options = {"add_special_tokens": not tokenizer.chat_template, "verbose": False}
-        is_cut = len(tokenizer(*texts, **options).input_ids) > most
-        inputs = tokenizer(*texts, **options, truncation=True, max_length=most, return_tensors="pt")
+        is_truncated = len(tokenizer(*texts, **options).input_ids) > max_tokens
+        inputs = tokenizer(*texts, **options, truncation=True, max_length=max_tokens, return_tensors="pt")
         with torch.inference_mode():
             logits = network(**inputs.to(self._device)).logits[0].tolist()
-        return {"score": logits[-1] - sum(logits[:-1]), "truncated": is_cut}
+        score = logits[0] if len(logits) == 1 else logits[1] - logits[0]
+        return {"score": score, "truncated": is_truncated}

@@ -1,4 +1,4 @@
-"""The built-in `sql_match`: whether the reply's query returns what the gold query does."""
+"""The built-in `sql_match`: execution accuracy, or whether the reply's query returns what the gold query does."""
 
 import re
 from collections import Counter
@@ -16,20 +16,30 @@ from strop.rewards.reward import BuiltIn, Context, RewardSettings
 from strop.services.database import DatabaseSettings, QueryError, QueryTimeout, select
 
 _MAX_ROWS = 1_000_000
-_STOP_S = 5.0
+_GRACE_S = 5.0
 
 Column = tuple[Any, ...]
 
 
 class SqlMatchSettings(DatabaseSettings, RewardSettings):
+    """The reward `sql_match`: 1 if the query returns the gold query's rows, in any order of rows and columns.
+
+    The query is in the reply's last `<solution>` tags, or else its last code block, or else is the whole reply. If the
+    gold query returns no rows, only the same query passes, and the part `gold_is_empty` is 1.
+    """
+
     timeout_s: PositiveFloat = 15.0
+    """How long the gold query and the policy's may each run, in seconds."""
 
 
 class SqlMatch(BuiltIn):
+    """Runs the reply's query and the gold query on the row's database, and compares their results."""
+
     def __init__(self, settings: SqlMatchSettings, context: Context) -> None:
         self._databases = settings
-        patient = settings.model_copy(update={"timeout_s": 2 * settings.timeout_s + _STOP_S})  # for both queries
-        super().__init__(patient, context, partial(sql_match, timeout_s=settings.timeout_s))
+        # Each of the two queries stops itself in time. The worker is killed only if one step of a query does not end.
+        worker_settings = settings.model_copy(update={"timeout_s": 2 * settings.timeout_s + _GRACE_S})
+        super().__init__(worker_settings, context, partial(sql_match, timeout_s=settings.timeout_s))
 
     def arguments(self, episode: Episode) -> tuple[Any, ...]:
         return episode.reply, self.context.gold(episode.task), self._databases.database_of(episode.task)
@@ -46,44 +56,59 @@ class SqlMatch(BuiltIn):
 
 
 def sql_match(reply: str, gold: str, database: Path, timeout_s: float) -> dict[str, Any]:
-    start, closed, _ = reply.rpartition("</solution>")
-    marked = start.rpartition("<solution>")[2] if closed and "<solution>" in start else reply
-    query = (fenced(marked, "sql", "sqlite") or marked).strip()
+    """Score 1 if the reply's query returns the same rows as the gold query, each as often."""
+    query = _query_in(reply)
     try:
-        wanted = select(database, gold, _MAX_ROWS, timeout_s)
+        expected = select(database, gold, _MAX_ROWS, timeout_s)
     except QueryError as error:
         raise Outage(f"the gold query fails: {error}") from None
-    if wanted.has_more:
+    if expected.has_more:
         raise ValueError(f"the gold query returns more than {_MAX_ROWS:,} rows")
-    verdict = {"score": 0.0, "gold_is_empty": not wanted.rows, "answer": query}
-    if not wanted.rows:  # any query that finds nothing would pass
-        return verdict | {"score": _words(query) == _words(gold)}
+    verdict = {"score": 0.0, "gold_is_empty": not expected.rows, "answer": query}
+    if not expected.rows:  # any query that finds nothing would pass, so compare the queries themselves
+        return verdict | {"score": _sql_tokens(query) == _sql_tokens(gold)}
     try:
-        given = select(database, query, len(wanted.rows), timeout_s)
+        given = select(database, query, len(expected.rows), timeout_s)
     except QueryError as error:
-        return verdict | {"timeout" if isinstance(error, QueryTimeout) else "error": str(error)}
-    return verdict | {"score": not given.has_more and _same(_columns(wanted.rows), _columns(given.rows))}
+        note = "timeout" if isinstance(error, QueryTimeout) else "error"
+        return verdict | {note: str(error)}
+    return verdict | {"score": not given.has_more and _same_rows(_columns(expected.rows), _columns(given.rows))}
 
 
-def _words(query: str) -> list[str]:
-    return [word if word[0] in "'\"" else word.lower() for word in re.findall(r"'[^']*'|\"[^\"]*\"|\w+|[^\s;]", query)]
+def _query_in(reply: str) -> str:
+    before_end, end_tag, _ = reply.rpartition("</solution>")
+    marked = before_end.rpartition("<solution>")[2] if end_tag and "<solution>" in before_end else reply
+    return (fenced(marked, "sql", "sqlite") or marked).strip()
+
+
+def _sql_tokens(query: str) -> list[str]:
+    """Split a query so that spacing, semicolons and the case of all but quoted text do not count."""
+    tokens = re.findall(r"'[^']*'|\"[^\"]*\"|\w+|[^\s;]", query)
+    return [token if token[0] in "'\"" else token.lower() for token in tokens]
 
 
 def _columns(rows: Sequence[tuple[Any, ...]]) -> list[Column]:
-    """Sums that were added up in another order differ in their last digits."""
-    return [
-        tuple(float(f"{cell:.12g}") if isinstance(cell, float) and cell % 1 else cell for cell in column)
-        for column in zip(*rows, strict=True)
-    ]
+    return [tuple(map(_rounded, column)) for column in zip(*rows, strict=True)]
 
 
-def _same(wanted: list[Column], given: list[Column], placed: tuple[Column, ...] = ()) -> bool:
-    """Whether some order of the columns gives the same rows, each as often. `placed` are in their order already."""
-    if len(wanted) != len(placed) + len(given):
+def _rounded(cell: Any) -> Any:
+    """Keep 12 digits of a fraction, since sums that were added up in another order differ in their last ones."""
+    return float(f"{cell:.12g}") if isinstance(cell, float) and cell % 1 else cell
+
+
+def _same_rows(expected: list[Column], unplaced: list[Column], placed: tuple[Column, ...] = ()) -> bool:
+    """Return whether some order of the given columns has the expected rows, each as often.
+
+    It searches by backtracking: `placed` have been matched with the first expected columns, and `unplaced` are left.
+    """
+    if len(expected) != len(placed) + len(unplaced):
         return False
-    if Counter(zip(*wanted[: len(placed)], strict=True)) != Counter(zip(*placed, strict=True)):
+    if Counter(zip(*expected[: len(placed)], strict=True)) != Counter(zip(*placed, strict=True)):
         return False
-    choices = {column: index for index, column in enumerate(given)}  # equal columns need one try
-    return not given or any(
-        _same(wanted, given[:index] + given[index + 1 :], (*placed, column)) for column, index in choices.items()
+    if not unplaced:
+        return True
+    choices = {column: index for index, column in enumerate(unplaced)}  # equal columns need one try
+    return any(
+        _same_rows(expected, unplaced[:index] + unplaced[index + 1 :], (*placed, column))
+        for column, index in choices.items()
     )

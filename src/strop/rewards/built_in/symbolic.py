@@ -1,4 +1,4 @@
-"""Compares LaTeX answers with math-verify, and then closes the gaps that its tolerances leave."""
+"""Compares LaTeX answers with math-verify, and then exactly, since its tolerances let near misses pass."""
 
 import logging
 from typing import Any
@@ -11,6 +11,7 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
 def same(gold: str, answer: str) -> bool:
+    """Return whether two LaTeX texts have exactly the same value. One that does not parse equals nothing."""
     expected, given = _parse(gold), _parse(answer)
     if expected is None or given is None:
         return False
@@ -23,7 +24,7 @@ def _parse(text: str) -> Any:
 
 
 def _exactly(expected: Any, given: Any) -> bool:
-    """math-verify rounds decimals and ignores tiny differences; here 0.333333 is not 1/3, nor 2^-99 zero."""
+    """Compare without math-verify's rounding and tolerance: 0.333333 is not 1/3, and 2^-99 is not zero."""
     if isinstance(expected, sympy.Expr) and isinstance(given, sympy.Expr) and not expected.is_Matrix:
         expected, given = _rational(expected), _rational(given)
         return bool(expected == given or sympy.simplify(expected - given) == 0 or expected.equals(given))
@@ -31,18 +32,20 @@ def _exactly(expected: Any, given: Any) -> bool:
         ratio = sympy.simplify(_rational(expected.lhs - expected.rhs) / _rational(given.lhs - given.rhs))
         return bool(ratio.is_number and ratio.is_nonzero)
     # In sets, intervals, matrices and relations, every value of the one must be in the other.
-    ours, theirs = _values(expected), _values(given)
-    return all(any(_exactly(a, b) for b in theirs) for a in ours) and all(
-        any(_exactly(a, b) for a in ours) for b in theirs
-    )
+    expected_values, given_values = _values(expected), _values(given)
+    if not all(any(_exactly(wanted, value) for value in given_values) for wanted in expected_values):
+        return False
+    return all(any(_exactly(wanted, value) for wanted in expected_values) for value in given_values)
 
 
 def _rational(expression: Any) -> Any:
+    """Replace each decimal by the fraction that it spells."""
     exact = {number: sympy.Rational(str(number)) for number in expression.atoms(sympy.Float)}
     return expression.xreplace(exact).doit()
 
 
 def _values(node: Any) -> list[Any]:
+    """Return the expressions inside a set, an interval, a matrix or a relation, less bare symbols and infinities."""
     if getattr(node, "is_Matrix", False):
         return list(node)
     if isinstance(node, sympy.Expr):

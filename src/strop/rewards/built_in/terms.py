@@ -1,4 +1,4 @@
-"""Terms to add to a reward for the answer: `format`, `length`, `tool_use`, and what an agent has `reported`."""
+"""The built-in rewards that need no gold answer: the shaping terms `format`, `length`, `tool_use`, and `reported`."""
 
 import json
 import re
@@ -12,16 +12,27 @@ from strop.errors import InputError
 from strop.rewards.reward import BuiltIn, Context, RewardSettings
 
 REPORTED_NOTE = "reported_reward"
+"""The episode's note that holds, as JSON, the reward that an outside agent has sent."""
 
 
 class _Term(BuiltIn):
+    """A reward that does not judge the answer. Trivial ones are async, which runs them without a worker."""
+
     judges_answers = False
 
 
 class FormatSettings(RewardSettings):
+    """The reward `format`: 0 if each turn's text matches its regular expression, and otherwise -1.
+
+    That text includes the turn's reasoning and its end token. In the expressions, `.` also matches a line break.
+    """
+
     last_turn: str | None = None
+    """A regular expression that must be found in the last turn's text."""
     other_turns: str | None = None
+    """A regular expression that must be found in the text of every other turn, a summary's too."""
     required: bool = False
+    """Whether an episode that fails gets this reward alone, with no other reward counting for it."""
 
     @field_validator("last_turn", "other_turns")
     @classmethod
@@ -39,6 +50,8 @@ class FormatSettings(RewardSettings):
 
 
 class Format(_Term):
+    """Scores -1 if a turn lacks its regular expression, and otherwise 0."""
+
     def __init__(self, settings: FormatSettings, context: Context) -> None:
         self.is_required = settings.required
         super().__init__(settings, context, partial(_format, settings.last_turn, settings.other_turns))
@@ -49,12 +62,17 @@ class Format(_Term):
 
 def _format(last_turn: str | None, other_turns: str | None, turns: list[str]) -> float:
     patterns = [other_turns] * (len(turns) - 1) + [last_turn]
-    return all(re.search(pattern or "", text, re.S) for pattern, text in zip(patterns, turns, strict=True)) - 1.0
+    matches = all(re.search(pattern or "", text, re.S) for pattern, text in zip(patterns, turns, strict=True))
+    return 0.0 if matches else -1.0
 
 
 class LengthSettings(RewardSettings):
+    """The reward `length`: a penalty on an episode's sampled tokens, which falls linearly from 0 to -1."""
+
     free_tokens: NonNegativeInt = 0
+    """How many sampled tokens cost nothing."""
     max_tokens: PositiveInt
+    """The number of sampled tokens at which the score reaches -1, where it stays."""
 
     @model_validator(mode="after")
     def _ordered(self) -> Self:
@@ -64,9 +82,12 @@ class LengthSettings(RewardSettings):
 
 
 class Length(_Term):
+    """A length penalty: 0 up to `free_tokens`, and -1 from `max_tokens` on."""
+
     def __init__(self, settings: LengthSettings, context: Context) -> None:
         async def length(tokens: int) -> float:
-            return max(min(settings.free_tokens - tokens, 0) / (settings.max_tokens - settings.free_tokens), -1)
+            excess = max(tokens - settings.free_tokens, 0)
+            return max(-excess / (settings.max_tokens - settings.free_tokens), -1)
 
         super().__init__(settings, context, length)
 
@@ -75,6 +96,8 @@ class Length(_Term):
 
 
 class ToolUse(_Term):
+    """Scores 1 if at least one tool call ran without an error."""
+
     def __init__(self, settings: RewardSettings, context: Context) -> None:
         async def tool_use(statuses: list[str]) -> float:
             return "ok" in statuses
@@ -86,7 +109,7 @@ class ToolUse(_Term):
 
 
 class Reported(_Term):
-    """It is kept on the record, so that it can be weighed again."""
+    """Gives the reward that an outside agent sent. It is read from the episode's notes, so rescoring finds it too."""
 
     def __init__(self, settings: RewardSettings, context: Context) -> None:
         async def reported(text: str | None) -> Any:

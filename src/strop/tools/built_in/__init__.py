@@ -1,4 +1,4 @@
-"""The tools that a recipe can name. Each has its settings, and a provider that is made from them."""
+"""The registry of the tools that a recipe can name. Each has a settings class, and a provider that is made from it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,7 +15,7 @@ def _calculator(settings: ToolSettings, context: Context) -> Provider:
     return Functions(settings, UserCode("calculator", calculator.calculator))
 
 
-_OWN: dict[str, tuple[type[ToolSettings], Callable[[Any, Context], Provider]]] = {
+_SHIPPED: dict[str, tuple[type[ToolSettings], Callable[[Any, Context], Provider]]] = {
     "calculator": (ToolSettings, _calculator),
     "python": (sandboxed.PythonSettings, sandboxed.Python),
     "bash": (sandboxed.BashSettings, sandboxed.Bash),
@@ -27,12 +27,14 @@ _OWN: dict[str, tuple[type[ToolSettings], Callable[[Any, Context], Provider]]] =
     "mcp": (mcp.McpSettings, mcp.Mcp),
     "remote": (remote.RemoteSettings, remote.Remote),
 }
-BUILT_IN = WithPlugins("tools", _OWN)
+BUILT_IN = WithPlugins("tools", _SHIPPED)
 
 tool_settings = ByUse(ToolSettings, BUILT_IN)
 
 
 def providers_for(settings: ToolSettings, context: Context) -> list[Provider]:
+    """Make the provider for one entry of the recipe's `tools`. A plug-in's entry may give several."""
     if isinstance(settings.use, str) and settings.use in BUILT_IN:
-        return list(listed(BUILT_IN[settings.use][1](settings, context)))
+        _, make = BUILT_IN[settings.use]
+        return list(listed(make(settings, context)))
     return [Functions(settings, find(settings.use, "tools", BUILT_IN))]

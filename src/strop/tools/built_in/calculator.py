@@ -21,7 +21,7 @@ def _power(base: Fraction, exponent: Fraction) -> Fraction | float:
 
 
 def _round(value: Fraction, digits: Fraction = Fraction(0)) -> Fraction:
-    """Halves round away from zero, as they do at school."""
+    """Round halves away from zero, as at school, and not to even as Python does."""
     scale = Fraction(_power(Fraction(10), Fraction(int(digits))))
     return math.floor(abs(value) * scale + Fraction(1, 2)) / scale * (1 if value >= 0 else -1)
 
@@ -45,6 +45,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 _CONSTANTS = {"pi": math.pi, "e": math.e}
 
 
+# The model is shown this function's docstring, so a change to it changes every prompt.
 def calculator(expression: str) -> str:
     """Evaluate an arithmetic expression, such as (12 + 3) * 4.5."""
     if len(expression) > _MAX_CHARS:
@@ -62,11 +63,13 @@ def calculator(expression: str) -> str:
         raise ValueError("the number is too large") from None
     if value.denominator == 1:
         return str(value.numerator)
-    digits = Context(prec=max(12, len(str(int(value))) + 3))
-    return f"{digits.divide(Decimal(value.numerator), Decimal(value.denominator)).normalize(digits):f}"
+    precision = Context(prec=max(12, len(str(int(value))) + 3))
+    quotient = precision.divide(Decimal(value.numerator), Decimal(value.denominator))
+    return f"{quotient.normalize(precision):f}"
 
 
 def _evaluate(node: ast.expr, text: str) -> Fraction:
+    """Return the value of a node of `text`. Anything but arithmetic raises a SyntaxError."""
     match node:
         case ast.Constant(value=number) if type(number) is int:
             value: Any = number
@@ -84,7 +87,8 @@ def _evaluate(node: ast.expr, text: str) -> Fraction:
             value = _FUNCTIONS[name](*(_evaluate(argument, text) for argument in arguments))
         case _:
             raise SyntaxError
-    if _bits(exact := Fraction(value)) > _MAX_BITS:
+    exact = Fraction(value)
+    if _bits(exact) > _MAX_BITS:
         raise OverflowError
     return exact
 

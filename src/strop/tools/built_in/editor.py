@@ -11,6 +11,8 @@ _VIEW_LINES = 200
 
 
 class EditorSettings(ToolSettings):
+    """The tool `editor`: it views a file in the episode's workspace, writes it, or replaces one passage in it."""
+
     is_service: ClassVar[bool] = True
     idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb", "timeout_s"}
 
@@ -20,10 +22,13 @@ class EditorSettings(ToolSettings):
 
 
 class Editor(InWorkspace):
+    """Offers the function `editor` on each episode's workspace."""
+
     def __init__(self, settings: EditorSettings, context: Context) -> None:
         super().__init__(settings, context, editor)
 
 
+# The model is shown this function's docstring, so a change to it changes every prompt.
 async def editor(
     action: Literal["view", "write", "replace"],
     path: str,
@@ -54,20 +59,25 @@ async def editor(
     return f"Wrote {path}."
 
 
-def _view(text: str, first: int) -> str:
+def _view(text: str, first_line: int) -> str:
+    """Return a page of numbered lines. They count from 1."""
     lines = text.removesuffix("\n").split("\n")
-    if not 1 <= first <= len(lines):
+    if not 1 <= first_line <= len(lines):
         raise FileError(f"the file has {len(lines)} line(s)")
-    shown = [f"{number}\t{line}" for number, line in enumerate(lines[first - 1 :][:_VIEW_LINES], first)]
-    left = len(lines) - (first - 1) - len(shown)
-    return "\n".join(shown) + f"\n[{left:,} more lines]" * bool(left)
+    rest = lines[first_line - 1 :]
+    shown = [f"{number}\t{line}" for number, line in enumerate(rest[:_VIEW_LINES], first_line)]
+    if len(rest) > _VIEW_LINES:
+        shown.append(f"[{len(rest) - _VIEW_LINES:,} more lines]")
+    return "\n".join(shown)
 
 
 def _replaced(data: bytes, old: bytes, new: bytes) -> bytes:
-    if old not in data and b"\r\n" in data:
-        old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
+    if old not in data and b"\r\n" in data:  # a model writes \n whatever the file's line ends are
+        old = old.replace(b"\n", b"\r\n")
+        new = new.replace(b"\n", b"\r\n")
     if not old:
         raise FileError("replace needs `old_text`")
-    if (count := data.count(old)) != 1:
+    count = data.count(old)
+    if count != 1:
         raise FileError(f"`old_text` occurs {count} times in the file, and must occur once")
     return data.replace(old, new)

@@ -1,4 +1,4 @@
-"""The tools of a server that speaks `/get_observation`: `strop tools serve`, or VerlTool's."""
+"""The built-in `remote`: a client of a tool server with `/get_observation`, which is strop's own or VerlTool's."""
 
 import asyncio
 import contextlib
@@ -14,7 +14,7 @@ from strop.episodes.episode import CallStatus, Episode
 from strop.errors import InputError, Outage
 from strop.sandbox.sandbox import Sandbox
 from strop.services.http import Answer, Http, Refused, Url, bearer
-from strop.settings import OneOrMany
+from strop.settings import OneOrMany, refuse_unused
 from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation
 from strop.tools.schema import Schema, tool_schema
@@ -23,7 +23,7 @@ from strop.workers.host import Job
 from strop.workers.local import Local
 from strop.workers.tasks import run_now, uninterrupted
 
-_FAREWELL_S = 2.0
+_FINISH_AFTER_FAILURE_S = 2.0
 _PYTHON = ("python", "code", "Run Python code, and return what it prints.")
 _SEARCH = ("search", "query", "Search for passages.")
 _VERL_TOOL = {
@@ -32,29 +32,44 @@ _VERL_TOOL = {
     "bash_terminal": ("bash", "command", "Run a bash command, and return its output."),
     "sql": ("sql", "query", "Run one SQLite query on the task's database."),
 }
-"""Its server lists only the types of its tools. For each: the tag that it looks for, an argument and a description."""
+"""For each type of VerlTool's tools: the tag that it looks for, its argument's name and a description for the model.
+VerlTool's server lists only the types, and no schemas."""
 _WRAPPED = re.compile(
     r"\s*<(result|output|o|information|observation)>\n?(.*?)\n?(?:<reminder>[^<]*</reminder>)?</\1>\s*", re.S
 )
 
 
 class RemoteSettings(ToolSettings):
+    """The tool `remote`: it offers the tools of a tool server, which is `strop tools serve` or VerlTool's.
+
+    VerlTool's Python, shell, search and SQL tools become `python`, `bash`, `search` and `sql`, and `name` gives the tag
+    of one tool of any other type. That server is sent the row's `extra_info`, and is never sent a call twice.
+    """
+
     url: Url
+    """The server's address, such as `http://127.0.0.1:5000`."""
     api_key_env: str | None = None
+    """The environment variable that holds the server's bearer token."""
     timeout_s: PositiveFloat = 120.0
+    """How long the server may take to answer, in seconds. A longer silence is an outage."""
     max_concurrent: PositiveInt = 256
+    """How many calls may be under way at once, over all episodes."""
 
     is_service: ClassVar[bool] = True
     idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
 
 
 class _Health(Answer):
+    """The answer to `/health`."""
+
     tools: list[str]
     schemas: list[Schema] | None = None
     """Only strop's server has them."""
 
 
-class _Seen(Answer):
+class _ServerObservation(Answer):
+    """One observation as a server sends it. VerlTool's may also send plain text in its place."""
+
     obs: str
     image: Annotated[list[Annotated[str, Field(pattern="^data:")]], OneOrMany] = Field(default_factory=list)
     reward: float | None = None
@@ -66,79 +81,107 @@ class _Seen(Answer):
 
 
 class _Step(Answer):
-    observations: tuple[_Seen | str]
+    """The answer to `/get_observation`. The protocol takes batches, and ours always have one action."""
+
+    observations: tuple[_ServerObservation | str]
     dones: tuple[bool]
     valids: tuple[bool]
 
 
 class _Trajectory:
-    """One episode on the server. Calls are numbered, so that strop's server knows a repeat, and a loss of its own."""
+    """One episode on the server.
+
+    Its calls are numbered, so that strop's server can recognise a retry, and can tell when it has lost the episode.
+    """
 
     def __init__(self, remote: "Remote", row: dict[str, Any]) -> None:
-        self._remote, self._row, self._id = remote, row, uuid.uuid4().hex
+        self._remote = remote
+        self._row = row
+        self._id = uuid.uuid4().hex
         self.calls = 0
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Observation:
         if self._remote.is_strop:
-            seen, done, _ = await self._step(
-                f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
-            )
-            text = seen.error or seen.obs
-            return Observation(
-                text,
-                images=seen.image,
-                reward=seen.reward,
-                done=done,
-                status=seen.status or "ok",
-                truncated=seen.truncated,
-            )
-        seen, done, valid = await self._step(f"<{name}>{next(iter(arguments.values()))}</{name}>")
-        if seen.error:  # its tool raised
-            raise Outage(f"{self._remote.url}: {seen.error}")
-        text = wrapped[2] if (wrapped := _WRAPPED.fullmatch(seen.obs)) else seen.obs or seen.invalid_reason or ""
-        return Observation(text, images=seen.image, reward=seen.reward, done=done, status="ok" if valid else "error")
+            return await self._call_strop(name, arguments)
+        return await self._call_verl_tool(name, arguments)
+
+    async def _call_strop(self, name: str, arguments: dict[str, Any]) -> Observation:
+        call = json.dumps({"name": name, "arguments": arguments})
+        result, done, _ = await self._step(f"<tool_call>{call}</tool_call>")
+        return Observation(
+            result.error or result.obs,
+            images=result.image,
+            reward=result.reward,
+            done=done,
+            status=result.status or "ok",
+            truncated=result.truncated,
+        )
+
+    async def _call_verl_tool(self, name: str, arguments: dict[str, Any]) -> Observation:
+        [argument] = arguments.values()
+        result, done, valid = await self._step(f"<{name}>{argument}</{name}>")
+        if result.error:  # the server's tool raised
+            raise Outage(f"{self._remote.url}: {result.error}")
+        wrapped = _WRAPPED.fullmatch(result.obs)  # the recipe's tool format adds tags of its own
+        text = wrapped[2] if wrapped else result.obs or result.invalid_reason or ""
+        status: CallStatus = "ok" if valid else "error"
+        return Observation(text, images=result.image, reward=result.reward, done=done, status=status)
 
     async def finish(self) -> dict[str, str]:
-        seen, _, _ = await self._step("", finish=[True], is_last_step=[True])
-        if seen.status == "outage":
-            raise Outage(f"{self._remote.url}: {seen.error}")
-        return seen.notes
+        """Have the server close the episode, and return the notes that its tools have left."""
+        result, _, _ = await self._step("", is_last=True)
+        if result.status == "outage":
+            raise Outage(f"{self._remote.url}: {result.error}")
+        return result.notes
 
-    async def _step(self, action: str, **flags: list[bool]) -> tuple[_Seen, bool, bool]:
-        remote, row = self._remote, self._row
-        fields = ({} if self.calls else row) if remote.is_strop else row.get("extra_info", row)
-        body = {
+    async def _step(self, action: str, is_last: bool = False) -> tuple[_ServerObservation, bool, bool]:
+        """Send one action. Return its observation, whether the episode is done, and whether the action was valid."""
+        remote = self._remote
+        body: dict[str, Any] = {
             "trajectory_ids": [self._id],
             "actions": [action],
-            "extra_fields": [fields],
+            "extra_fields": [self._extra_fields()],
             "call_numbers": [self.calls],
         }
+        if is_last:
+            body |= {"finish": [True], "is_last_step": [True]}
         self.calls += 1
         url = f"{remote.url}/get_observation"
         answer = await remote.http.ask(
             url,
-            body | flags,
+            body,
             timeout_s=remote.settings.timeout_s,
             headers=remote.headers,
             repeatable=remote.is_strop,
             # Episodes that wait for room on the server must not keep out those that are about to make some.
-            slot=contextlib.nullcontext if flags else remote.pool.slot,
+            slot=contextlib.nullcontext if is_last else remote.pool.slot,
         )
         step = _Step.of(url, answer)
-        [seen], [done], [valid] = step.observations, step.dones, step.valids
-        return _Seen(obs=seen) if isinstance(seen, str) else seen, done, valid
+        [result] = step.observations
+        if isinstance(result, str):
+            result = _ServerObservation(obs=result)
+        return result, step.dones[0], step.valids[0]
+
+    def _extra_fields(self) -> Any:
+        """strop's server needs the row once, and VerlTool's needs its `extra_info` with every action."""
+        if self._remote.is_strop:
+            return {} if self.calls else self._row
+        return self._row.get("extra_info", self._row)
 
 
 class Remote(Provider):
+    """Offers a tool server's tools. It asks `/health` as it is made, to learn the tools and the kind of server."""
+
     def __init__(self, settings: RemoteSettings, context: Context) -> None:
         super().__init__(settings, UserCode("remote", _Trajectory.call), is_async=True)
-        self.url, self.headers = settings.url.removesuffix("/get_observation"), bearer(settings.api_key_env)
+        self.url = settings.url.removesuffix("/get_observation")
+        self.headers = bearer(settings.api_key_env)
         self.http = context.services.http
         health = run_now(self._discover())
         self.is_strop = health.schemas is not None
         if self.is_strop and settings.name:
-            raise InputError("tools: strop's tool server names its tools itself; remove `name`")
-        schemas = health.schemas or _of_verl_tool(health.tools, settings.name)
+            refuse_unused(["tools.name"], "on strop's tool server, which names its tools itself")
+        schemas = health.schemas or _verl_tool_schemas(health.tools, settings.name)
         self.schemas = {schema["function"]["name"]: schema for schema in schemas}
 
     async def _discover(self) -> _Health:
@@ -158,41 +201,46 @@ class Remote(Provider):
         await self._health(self.http)
 
     def problem(self, name: str, arguments: dict[str, Any]) -> str | None:
-        [*keys] = self.schemas[name]["function"]["parameters"].get("properties", ())
-        return None if self.is_strop or [*arguments] == keys else f"It takes just {keys[0]}."
+        if self.is_strop:  # that server checks arguments itself
+            return None
+        expected = list(self.schemas[name]["function"]["parameters"]["properties"])
+        return None if list(arguments) == expected else f"It takes just {expected[0]}."
 
     @contextlib.asynccontextmanager
     async def open(self, episode: Episode, workspace: Sandbox | None) -> AsyncIterator[Caller]:
-        trajectory, in_order = _Trajectory(self, episode.task), asyncio.Lock()
+        trajectory = _Trajectory(self, episode.task)
+        in_order = asyncio.Lock()
 
         async def call(name: str, arguments: dict[str, Any]) -> Observation:
+            # Not through the pool, since the trajectory takes a slot and keeps the time for each request itself.
+            job = Job(None, (name, arguments), finish=self._finish)
             async with in_order:
-                outcome = await Local(trajectory.call, False).run(
-                    Job(None, (name, arguments), finish=self._finish), None
-                )
+                outcome = await Local(trajectory.call, False).run(job, None)
             return self._observe(outcome)
 
         try:
             yield call
         except BaseException:
-            if trajectory.calls:  # if this fails too, the state expires by itself
+            if trajectory.calls:  # if this fails too, the server's state expires by itself
                 with contextlib.suppress(Outage, TimeoutError):
-                    await uninterrupted(asyncio.wait_for(trajectory.finish(), _FAREWELL_S))
+                    await uninterrupted(asyncio.wait_for(trajectory.finish(), _FINISH_AFTER_FAILURE_S))
             raise
         if trajectory.calls:
             episode.notes |= await trajectory.finish()
 
 
-def _of_verl_tool(types: list[str], name: str | None) -> list[Schema]:
-    types = [each for each in types if each != "finish"]
-    unknown = [each for each in types if each not in _VERL_TOOL]
-    if len(unknown) != bool(name) or not types:
+def _verl_tool_schemas(tool_types: list[str], name: str | None) -> list[Schema]:
+    """Return schemas for a VerlTool server's tools. `name` is the tag of the one tool whose type is not known."""
+    tool_types = [tool_type for tool_type in tool_types if tool_type != "finish"]
+    unknown = [tool_type for tool_type in tool_types if tool_type not in _VERL_TOOL]
+    if not tool_types or len(unknown) != (1 if name else 0):
         raise InputError(
-            f"tools: the VerlTool server has {', '.join(types) or 'no tools'}. `name` gives the tag of just one whose "
-            f"type is not among {', '.join(_VERL_TOOL)}."
+            f"tools: the VerlTool server has {', '.join(tool_types) or 'no tools'}. `name` gives the tag of just one "
+            f"whose type is not among {', '.join(_VERL_TOOL)}."
         )
-    described = [_VERL_TOOL.get(each, (str(name), "text", "")) for each in types]
-    return [
-        tool_schema(tag, description, {"type": "object", "properties": {key: {"type": "string"}}, "required": [key]})
-        for tag, key, description in described
-    ]
+    schemas = []
+    for tool_type in tool_types:
+        tag, argument, description = _VERL_TOOL.get(tool_type, (str(name), "text", ""))
+        parameters = {"type": "object", "properties": {argument: {"type": "string"}}, "required": [argument]}
+        schemas.append(tool_schema(tag, description, parameters))
+    return schemas

@@ -1,4 +1,4 @@
-"""The built-in `python` and `bash`."""
+"""The built-in `python` and `bash`, which run the policy's code in the recipe's sandbox."""
 
 import signal
 from dataclasses import replace
@@ -17,7 +17,8 @@ from strop.tools.provider import Context, ToolSettings
 from strop.tools.result import Observation
 from strop.workers.code import UserCode
 
-_BEFORE_A_LIMIT_CHARS = 300
+_CHARS_SHOWN_IF_STOPPED = 300
+# Each call is a new shell, which restores the last one's folder and exported variables, and saves its own on exit.
 # The command comes on standard input, since an argument has a small limit. A remote workspace moves between calls.
 _SHELL = (
     '__command=$(cat); exec </dev/null; __state=$TMPDIR/.shell; __home=$HOME; . "$__state" 2>/dev/null; '
@@ -26,26 +27,48 @@ _SHELL = (
 )
 
 
-class _Limits(ToolSettings):
+class _SandboxedSettings(ToolSettings):
+    """The limits that `python` and `bash` have in common."""
+
+    max_output_chars: PositiveInt = 10_000
+    """The longest output that the model is shown, in characters. The middle of a longer one is cut, so that an error
+    at its end is seen."""
     timeout_s: PositiveFloat = 10.0
+    """How long one call may run, in seconds. The model is then told that it was stopped."""
     max_concurrent: PositiveInt = 16
+    """How many calls may run at once, over all episodes. They share the machine's cores, so raise it only if there
+    are more cores."""
     max_memory_mb: int = Field(default=1024, ge=32)
+    """The most memory that all of a call's processes may take together, in MB."""
 
     is_service: ClassVar[bool] = True
     idle_keys: ClassVar[set[str]] = {"in_process"}
     keeps_end: ClassVar[bool] = True
 
 
-class PythonSettings(_Limits):
+class PythonSettings(_SandboxedSettings):
+    """The tool `python`: it runs code in the sandbox, and returns what that prints and the value of its last line.
+
+    Beside `bash` or `editor`, it runs in their workspace.
+    """
+
     keep_state: bool = False
+    """Whether each episode gets a kernel whose variables last from call to call, instead of a fresh start each time.
+    A kernel keeps them through a timeout if it can be interrupted, and otherwise the model is told they are lost."""
 
     @property
     def needs_workspace(self) -> bool:
         return self.keep_state
 
 
-class BashSettings(_Limits):
+class BashSettings(_SandboxedSettings):
+    """The tool `bash`: it runs a command in the episode's workspace, which starts with the row's files.
+
+    The folder and exported variables last from call to call. Background processes end with their call.
+    """
+
     timeout_s: PositiveFloat = 30.0
+    """How long one command may run, in seconds. The model is then told that it was stopped."""
 
     @property
     def needs_workspace(self) -> bool:
@@ -53,7 +76,7 @@ class BashSettings(_Limits):
 
 
 class InWorkspace(Functions):
-    """Its function takes the episode's sandbox as `workspace`."""
+    """A tool whose function is given the episode's sandbox, as the hidden argument `workspace`."""
 
     uses_workspace = True
 
@@ -65,11 +88,15 @@ class InWorkspace(Functions):
         return {"workspace": workspace if self.uses_workspace else None}
 
     async def _run(self, program: Program, workspace: Sandbox | None) -> Observation:
+        """Run a program under the tool's limits, in the workspace or else in a fresh sandbox."""
         program = replace(program, timeout_s=self.settings.timeout_s, max_memory_mb=self.settings.max_memory_mb)
-        return _described(await (workspace or self._sandboxes).run(program), program, self._sandboxes.settings)
+        execution = await (workspace or self._sandboxes).run(program)
+        return _observation_of(execution, program, self._sandboxes.settings)
 
 
 class Python(InWorkspace):
+    """Runs the policy's Python code: in the workspace if the episode has one, and else in a fresh sandbox."""
+
     def __init__(self, settings: PythonSettings, context: Context) -> None:
         if settings.keep_state and context.services.sandbox_settings.url:
             raise InputError(
@@ -81,12 +108,16 @@ class Python(InWorkspace):
         async def python(code: str, workspace: Sandbox | None) -> Observation:
             return await self._run(Program(code, echo=True, keep_state=settings.keep_state), workspace)
 
+        # The model is shown this docstring and that of `_bash`, so a change to them changes every prompt.
         python.__doc__ = "Run Python code, and return what it prints and the value of its last line."
-        python.__doc__ += " Variables last from call to call." * settings.keep_state
+        if settings.keep_state:
+            python.__doc__ += " Variables last from call to call."
         super().__init__(settings, context, python)
 
 
 class Bash(InWorkspace):
+    """Runs the policy's shell commands in the episode's workspace."""
+
     def __init__(self, settings: BashSettings, context: Context) -> None:
         super().__init__(settings, context, self._bash)
 
@@ -95,26 +126,28 @@ class Bash(InWorkspace):
         return await self._run(Program(_SHELL, "bash", stdin=command), workspace)
 
 
-def _described(done: Execution, program: Program, sandbox: SandboxSettings) -> Observation:
-    lost = " Python's variables are lost." * done.state_lost
-    if not done.limit:
-        text = f"{done.stdout}\n{done.stderr}".strip()
-        if done.exit_code < 0:
-            text += f"\nEnded by a signal: {signal.strsignal(-done.exit_code)}."
-        elif done.exit_code and (program.language == "bash" or not done.stderr.strip()):
-            text += f"\nExit status {done.exit_code}."
-        return Observation((text + lost).strip(), status="error" if done.exit_code else "ok")
+def _observation_of(execution: Execution, program: Program, sandbox: SandboxSettings) -> Observation:
+    """Tell the policy what its program printed, and how it ended if that is not plain from the output."""
+    state_note = " Python's variables are lost." if execution.state_lost else ""
+    if not execution.limit:
+        text = f"{execution.stdout}\n{execution.stderr}".strip()
+        if execution.exit_code < 0:
+            text += f"\nEnded by a signal: {signal.strsignal(-execution.exit_code)}."
+        elif execution.exit_code and (program.language == "bash" or not execution.stderr.strip()):
+            text += f"\nExit status {execution.exit_code}."
+        return Observation((text + state_note).strip(), status="error" if execution.exit_code else "ok")
+    disk_reason = "its files are too large" if sandbox.url else f"its files took more than {sandbox.max_disk_mb:,} MB"
     reasons: dict[str, tuple[CallStatus, str]] = {
         "time": ("timeout", f"it ran for more than {program.timeout_s:g} s"),
         "memory": ("memory", f"it needed more than {program.max_memory_mb:,} MB of memory"),
         "output": ("limit", "it printed too much"),
         "processes": ("limit", f"it started more than {sandbox.max_processes} processes or threads"),
-        "disk": (
-            "limit",
-            "its files are too large" if sandbox.url else f"its files took more than {sandbox.max_disk_mb:,} MB",
-        ),
+        "disk": ("limit", disk_reason),
     }
-    status, reason = reasons[done.limit]
-    printed = (done.stdout + done.stderr * (done.limit == "time")).rstrip()
-    text = f"{printed[:_BEFORE_A_LIMIT_CHARS]}\nStopped: {reason}.{lost}".strip()
-    return Observation(text, status=status, truncated=len(printed) > _BEFORE_A_LIMIT_CHARS)
+    status, reason = reasons[execution.limit]
+    printed = execution.stdout
+    if execution.limit == "time":
+        printed += execution.stderr
+    printed = printed.rstrip()
+    text = f"{printed[:_CHARS_SHOWN_IF_STOPPED]}\nStopped: {reason}.{state_note}".strip()
+    return Observation(text, status=status, truncated=len(printed) > _CHARS_SHOWN_IF_STOPPED)

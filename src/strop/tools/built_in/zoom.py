@@ -16,28 +16,36 @@ from strop.sandbox.sandbox import Sandbox
 from strop.tools.functions import Functions
 from strop.tools.provider import Caller, Context, ToolSettings
 from strop.tools.result import Observation
-from strop.tools.schema import taking_json
+from strop.tools.schema import with_json_arguments
 from strop.workers.code import UserCode
 from strop.workers.host import Job
 
 _MAX_SIDE = 2048
 _MAX_ASPECT = 20
-"""Some processors refuse a sliver."""
+"""The largest ratio of a crop's sides. Some image processors refuse a very narrow image."""
 
 
 class ZoomSettings(ToolSettings):
+    """The tool `zoom`: it shows a part of an image, enlarged. On a tool server it has no images.
+
+    The model gives `bbox_2d` as left, top, right and bottom, in pixels of the file, or in fractions if no number is
+    above 1. Its `target_image` counts from 1: the prompt's images, and then the tool's own crops.
+    """
+
     is_service: ClassVar[bool] = True
     idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
 
     padding: NonNegativeFloat = 0.0
-    """Added on each side of the box, as a share of the image."""
+    """How much is added on each side of the box, as a share of the image."""
     grid: PositiveInt | None = None
-    """If the model writes boxes not in pixels but on a grid, as Qwen3-VL does on one of 1000."""
+    """The size of the grid, for a model that writes boxes on a grid and not in pixels. Qwen3-VL's is 1000."""
     min_side: PositiveInt = 448
-    """A crop is enlarged until its longer side has this many pixels."""
+    """A crop is enlarged until its longer side has this many pixels. A very large one is shrunk to 2048."""
 
 
 class Zoom(Functions):
+    """Offers the function `zoom` on an episode's images, which its own crops join as they are made."""
+
     def __init__(self, settings: ZoomSettings, context: Context) -> None:
         super().__init__(settings, UserCode("zoom", partial(zoom, urls=[], settings=settings)))
         if settings.grid:
@@ -47,19 +55,20 @@ class Zoom(Functions):
 
     @contextlib.asynccontextmanager
     async def open(self, episode: Episode, workspace: Sandbox | None) -> AsyncIterator[Caller]:
-        """Images are numbered as they come: the prompt's, and then its own crops."""
         urls = [url for message in episode.messages for url in images_of(message)]
+        in_order = asyncio.Lock()  # crops are numbered in the order of their calls
 
         async def call(name: str, arguments: dict[str, Any]) -> Observation:
-            job = Job(None, (arguments,), partial(taking_json, urls=list(urls)), self._finish)
+            job = Job(None, (arguments,), partial(with_json_arguments, urls=list(urls)), self._finish)
             async with in_order:
-                urls.extend((result := self._observe(await self.pool.call(job))).images)
+                result = self._observe(await self.pool.call(job))
+                urls.extend(result.images)
             return result
 
-        in_order = asyncio.Lock()
         yield call
 
 
+# The model is shown this function's docstring, so a change to it changes every prompt.
 async def zoom(bbox_2d: list[float], target_image: int = 1, *, urls: list[str], settings: ZoomSettings) -> Observation:
     """Look closer at a part of an image.
 
@@ -76,19 +85,24 @@ async def zoom(bbox_2d: list[float], target_image: int = 1, *, urls: list[str], 
 
 def _cropped(url: str, box: list[float], settings: ZoomSettings) -> Observation:
     image = opened(url)
-    sizes = image.size * 2
-    shares = box if max(box) <= 1 else [each / (settings.grid or size) for each, size in zip(box, sizes, strict=True)]
-    left, top, right, bottom = shares
+    width, height = image.size
+    left, top, right, bottom = box
+    if max(box) > 1:  # from pixels or grid units to fractions
+        x_units = settings.grid or width
+        y_units = settings.grid or height
+        left, top, right, bottom = left / x_units, top / y_units, right / x_units, bottom / y_units
     if not (max(left, 0) < min(right, 1) and max(top, 0) < min(bottom, 1)):
-        return Observation(f"Error: the box covers none of the image, which is {sizes[0]} x {sizes[1]}", status="error")
-    starts = [
-        math.floor(max(each - settings.padding, 0) * size) for each, size in zip((left, top), sizes, strict=False)
-    ]
-    ends = [
-        math.ceil(min(each + settings.padding, 1) * size) for each, size in zip((right, bottom), sizes, strict=False)
-    ]
-    crop = image.crop((starts[0], starts[1], ends[0], ends[1]))
-    if max(crop.size) > _MAX_ASPECT * min(crop.size):
+        return Observation(f"Error: the box covers none of the image, which is {width} x {height}", status="error")
+    padded_box = (
+        math.floor(max(left - settings.padding, 0) * width),
+        math.floor(max(top - settings.padding, 0) * height),
+        math.ceil(min(right + settings.padding, 1) * width),
+        math.ceil(min(bottom + settings.padding, 1) * height),
+    )
+    crop = image.crop(padded_box)
+    longer_side = max(crop.size)
+    if longer_side > _MAX_ASPECT * min(crop.size):
         return Observation("Error: the box is too narrow", status="error")
-    scale = max(settings.min_side, min(max(crop.size), _MAX_SIDE)) / max(crop.size)
-    return Observation(images=[as_url(crop.resize((round(crop.width * scale), round(crop.height * scale))))])
+    scale = max(settings.min_side, min(longer_side, _MAX_SIDE)) / longer_side
+    resized = crop.resize((round(crop.width * scale), round(crop.height * scale)))
+    return Observation(images=[as_url(resized)])

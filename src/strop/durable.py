@@ -1,4 +1,4 @@
-"""Writing that survives a kill or a full disk: write, sync, and only then rename."""
+"""File writes that survive a kill or a full disk: write, sync, and only then rename."""
 
 import contextlib
 import os
@@ -9,10 +9,12 @@ from pathlib import Path
 from strop.errors import RunError
 
 PARTIAL = ".partial"
+"""The suffix of a file or folder that is still being written or deleted. One that a kill left behind can go."""
 
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn a system error in the block, such as a full disk, into a RunError that names `path`."""
     try:
         yield
     except Exception as error:
@@ -25,15 +27,15 @@ def writing(path: Path) -> Iterator[None]:
 
 @contextlib.contextmanager
 def atomically(path: Path) -> Iterator[Path]:
-    """Yields a place to write a file or a folder to. It appears at `path` whole, or not at all."""
+    """Yield a temporary path to write a file or a folder to. It appears at `path` whole, or not at all."""
     partial = path.with_name(f".{path.name}{PARTIAL}")
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             remove(partial)
             yield partial
-            for each in [*partial.rglob("*"), partial]:
-                _sync(each)
+            for entry in [*partial.rglob("*"), partial]:
+                _sync(entry)
             partial.replace(path)
             _sync(path.parent)
     finally:
@@ -42,11 +44,13 @@ def atomically(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace a file's text atomically."""
     with atomically(path) as partial:
         partial.write_text(text, encoding="utf-8")
 
 
 def remove(path: Path) -> None:
+    """Delete a file or a whole folder, if it exists."""
     if path.is_dir():
         shutil.rmtree(path)
     else:
@@ -62,6 +66,7 @@ def _sync(path: Path) -> None:
 
 
 def cache_folder(name: str) -> Path:
+    """Return the path of one of strop's caches, which is `~/.cache/strop/<name>` unless XDG_CACHE_HOME is set."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "strop", name)
 
 

@@ -5,19 +5,19 @@ from collections.abc import Iterable
 
 
 class InputError(ValueError):
-    """A mistake in the recipe, the data or the command. Exit status 2."""
+    """A mistake in the recipe, the data or the command line. The command exits with status 2."""
 
 
 class RunError(RuntimeError):
-    """The run cannot go on. Exit status 1."""
+    """A failure after which the run cannot go on. The command exits with status 1."""
 
 
 class RewardError(RunError):
-    """A bug in the user's reward."""
+    """A bug in the user's reward function. It stops the run, rather than count as a reward of zero."""
 
 
 class Diverged(RunError):
-    """The weights give outputs that are not finite."""
+    """Training has diverged: the weights give outputs that are not finite."""
 
 
 class LearnerLost(RunError):
@@ -25,15 +25,32 @@ class LearnerLost(RunError):
 
 
 class Outage(Exception):
-    """Raise this in a tool, a reward or an agent when a service is down, so that the episode is not trained on."""
+    """Raise this in a tool, a reward or an agent when a service that it needs is down.
+
+    An outage is not the policy's fault, so it must not count as a low reward. The episode gets no reward and the
+    stop reason `outage`, and stays out of its group's baseline and out of the loss. The message is stored in
+    `episode.notes["outage"]`. A share of outages above `rollout.max_outage_share` stops the run.
+
+    A `ConnectionError` has the same effect, also where an HTTP client has wrapped it in an exception of its own.
+
+    ```python
+    def weather(city: str) -> str:
+        response = requests.get(URL, params={"city": city}, timeout=10)
+        if response.status_code >= 500:
+            raise strop.Outage(f"the weather service answered {response.status_code}")
+        return response.text
+    ```
+    """
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else all of them."""
+    """Return a sentence that suggests the nearest known name, or else lists all of them."""
     names = sorted(known)
-    close = [each for each in names if each.lower() == name.lower()] or difflib.get_close_matches(name, names, n=1)
+    in_another_case = [candidate for candidate in names if candidate.lower() == name.lower()]
+    close = in_another_case or difflib.get_close_matches(name, names, n=1)
     return f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(names) or 'none'}."
 
 
 def shorten(text: str, limit: int = 200) -> str:
+    """Cut text to `limit` characters for a message, and add its full length if it was longer."""
     return text if len(text) <= limit else f"{text[:limit]}... ({len(text):,} characters)"

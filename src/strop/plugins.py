@@ -1,4 +1,4 @@
-"""Parts that come with a package's entry points, so that the core can offer them without importing them."""
+"""Plugins: parts that packages register as entry points, so that the core can offer them without importing them."""
 
 import functools
 from collections.abc import Iterator, Mapping
@@ -7,7 +7,7 @@ from typing import Any
 
 
 def version_of(package: str) -> str | None:
-    """None if it is not installed."""
+    """Return the package's installed version, or None if it is not installed."""
     try:
         return version(package)
     except PackageNotFoundError:
@@ -16,17 +16,23 @@ def version_of(package: str) -> str | None:
 
 @functools.cache
 def _entry_points(group: str) -> dict[str, EntryPoint]:
-    return {each.name: each for each in entry_points(group=f"strop.{group}")}
+    return {entry_point.name: entry_point for entry_point in entry_points(group=f"strop.{group}")}
 
 
 class WithPlugins(Mapping[str, Any]):
-    """A table of built-in parts, and those of the entry point group `strop.GROUP`. Each is loaded when it is used."""
+    """A registry of parts by name: the built-in ones, and those of the entry point group `strop.<group>`.
+
+    A plugin is imported only when it is looked up, and cannot replace a built-in part of the same name.
+    """
 
     def __init__(self, group: str, built_in: Mapping[str, Any]) -> None:
-        self._group, self._built_in = group, built_in
+        self._group = group
+        self._built_in = built_in
 
     def __getitem__(self, name: str) -> Any:
-        return self._built_in[name] if name in self._built_in else _entry_points(self._group)[name].load()
+        if name in self._built_in:
+            return self._built_in[name]
+        return _entry_points(self._group)[name].load()
 
     def __iter__(self) -> Iterator[str]:
         return iter([*self._built_in, *_entry_points(self._group)])

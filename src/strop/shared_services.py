@@ -1,4 +1,4 @@
-"""What a recipe's tools, or its rewards, share while it runs."""
+"""The HTTP client and the sandboxes that a recipe's tools, or its rewards, share while it runs."""
 
 import contextlib
 from collections.abc import AsyncIterator
@@ -10,26 +10,30 @@ from strop.services.http import Http
 
 
 class Services:
+    """One HTTP client and one pool of sandboxes. The toolbox has an instance, and the grader has another."""
+
     def __init__(self, sandbox: SandboxSettings | None = None) -> None:
         self.http = Http()
         self.sandbox_settings = sandbox or SandboxSettings()
 
     @cached_property
     def sandboxes(self) -> Sandboxes:
-        """Made on first use, since a recipe that runs no code must work without isolation."""
+        """The pool of sandboxes. It is made on first use, since a recipe that runs no code needs no isolation."""
         return Sandboxes(self.sandbox_settings, self.http)
 
     @property
     def has_sandboxes(self) -> bool:
+        """Whether any tool or reward has asked for `sandboxes` yet."""
         return "sandboxes" in vars(self)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Check that the sandboxes run code, if any are in use, and close all services on exit."""
         async with contextlib.aclosing(self.http):
             try:
                 if self.has_sandboxes:
                     await self.sandboxes.check()
                 yield
             finally:
-                if self.has_sandboxes:  # a row may have needed the first of them only now
+                if self.has_sandboxes:  # asked again, since a row may have needed the first one during the run
                     await self.sandboxes.aclose()

@@ -1,4 +1,5 @@
 import collections
+import gzip
 import itertools
 import json
 
@@ -35,6 +36,10 @@ def numbered(count, name="n"):
         ("a.json", json.dumps(ROWS, indent=2).encode("utf-8-sig")),
         ("a.json", LINES.encode()),
         ("a.csv", CSV.encode()),
+        ("a.csv", CSV.encode("utf-32")),
+        ("a.csv", ("\ufeff" + CSV).encode("utf-16-be")),
+        ("a.csv.gz", gzip.compress(CSV.encode("utf-16"), mtime=0)),
+        ("a.csv", 'sep=|\nprompt|answer\nGröße, bitte; danke|1\n"Two\nlines, ""quoted"""|007'.encode()),
         ("a.csv", ("sep=,\n" + CSV.replace('",1', '", 1')).encode()),
         (
             "a.csv",
@@ -46,6 +51,11 @@ def numbered(count, name="n"):
 def test_files_as_people_save_them_read_like_clean_ones(tmp_path, name, content):
     (tmp_path / name).write_bytes(content)
     assert rows(tmp_path / name) == ROWS
+
+
+def test_a_comma_in_a_columns_name_is_not_taken_for_the_delimiter(tmp_path):
+    (tmp_path / "a.csv").write_text("prompt;answer;cost, EUR\nWhy?;a;1,5\n")
+    assert rows(tmp_path / "a.csv") == [{"prompt": "Why?", "answer": "a", "cost, EUR": "1,5"}]
 
 
 def test_parquet_gives_the_same_plain_rows_as_jsonl(tmp_path):
@@ -98,6 +108,8 @@ def test_a_hub_id_goes_to_the_datasets_library(tmp_path, monkeypatch):
         pytest.param("a.jsonl", "[" * 10**6, "nested more than 32", id="very deep"),
         pytest.param("a.jsonl", '{"prompt": "' + "x" * 17_000_000 + '"}', "line 1: .* larger than 16 MB", id="large"),
         ("a.csv", CSV + "a,b,c\n", "line 5: 3 cells"),
+        ("a.csv", "sep=;\nprompt;a;a\n", "line 2: two columns are called 'a'"),
+        ("a.jsonl", '{"prompt": "a", "Tools": []}', "no field 'tools'.*Did you mean 'Tools'"),
         ("a.csv", 'prompt\n"never closed\nb\n', "line 2: not valid CSV"),
         ("a.csv", "prompt\ncafé\n".encode("cp1252"), "line 2: it is not UTF-8"),
         ("a.parquet", "PAR1", "not a readable Parquet file"),

@@ -188,9 +188,10 @@ def test_a_workspace_starts_from_a_folder_and_the_editor_follows_no_link_out_of_
 
 
 def test_a_stray_large_file_does_not_void_the_other_changes():
-    command = bash("echo b > a; head -c 6000000 /dev/urandom > big; whoami; getent hosts localhost")
+    fits_alone = f"head -c {4 * 2**20 - 12} /dev/zero | tr '\\0' x > fit"
+    command = bash(f"echo b > a; {fits_alone}; head -c 6000000 /dev/urandom > big; whoami; getent hosts localhost")
     episode, [(_, text)] = use(toolbox_for("bash"), command, row={"files": {"a": "a"}})
-    assert episode.notes == {"changes": '{"a": "b\\n"}', "changes_left_out": "big"}
+    assert episode.notes == {"changes": '{"a": "b\\n"}', "changes_left_out": "fit, big"}
     assert text.startswith("sandbox\n") and "localhost" in text
 
 

@@ -17,8 +17,9 @@ from strop import train
 
 
 def in_child(recipe, kill_at=None):
-    """Whether it got to the end."""
-    if child := os.fork():
+    """Train in a fork, which is killed at its file operation number `kill_at`. Return whether it got to the end."""
+    child = os.fork()
+    if child:
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
         assert status == 0 or (kill_at and status == -signal.SIGKILL), f"{recipe['output']} ended with {status}"
         return status == 0
@@ -40,7 +41,7 @@ if __name__ == "__main__":
     recipe, stride = json.loads(sys.argv[1]), int(sys.argv[2])
     in_child(recipe)
     for point in itertools.count(1, stride):
-        own = recipe | {"output": f"{recipe['output']}-killed-{point}"}
-        if in_child(own, point):
+        killed_recipe = recipe | {"output": f"{recipe['output']}-killed-{point}"}
+        if in_child(killed_recipe, point):
             break
-        in_child(own)
+        in_child(killed_recipe)

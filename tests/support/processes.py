@@ -1,4 +1,4 @@
-"""Waiting for what other processes do."""
+"""Helpers that wait for what other processes do."""
 
 import time
 
@@ -6,6 +6,7 @@ import psutil
 
 
 def is_gone(pid):
+    """Return whether the process has ended, or does within five seconds."""
     for _ in range(100):
         try:
             if psutil.Process(pid).status() == psutil.STATUS_ZOMBIE:
@@ -17,6 +18,7 @@ def is_gone(pid):
 
 
 def eventually(condition):
+    """Return whether the condition becomes true within 30 seconds."""
     for _ in range(600):
         if condition():
             return True

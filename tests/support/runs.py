@@ -1,4 +1,4 @@
-"""Reading what a run stored."""
+"""Helpers that read what a run has stored."""
 
 from pathlib import Path
 
@@ -11,17 +11,17 @@ def metrics(run):
 
 
 def contents(run):
-    """All that must not depend on whether a run was interrupted."""
+    """Return the episodes, metrics and last weights: all that must not depend on whether a run was interrupted."""
     last = max(Path(run, "checkpoints").iterdir())
-    return (
-        [list(strop.load_episodes(run, split=split)) for split in ("train", "eval")],
-        [
-            {name: value for name, value in line.items() if not name.startswith(("time/", "utilization/", "memory/"))}
-            for line in metrics(run)
-        ],
-        {path.relative_to(last): path.read_bytes() for path in last.rglob("*.safetensors")},
-    )
+    episodes = [list(strop.load_episodes(run, split=split)) for split in ("train", "eval")]
+    weights = {path.relative_to(last): path.read_bytes() for path in last.rglob("*.safetensors")}
+    return episodes, [_reproducible(line) for line in metrics(run)], weights
+
+
+def _reproducible(line):
+    return {name: value for name, value in line.items() if not name.startswith(("time/", "utilization/", "memory/"))}
 
 
 def steps(recipe, count, **more):
+    """Return the recipe with another number of steps, and any further keys of `train`."""
     return recipe | {"train": recipe["train"] | {"steps": count, **more}}

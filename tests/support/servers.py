@@ -16,16 +16,15 @@ from types import SimpleNamespace
 
 @contextlib.contextmanager
 def started(*words, **environment):
-    """A strop command, once it has printed a line that ends in its URL."""
-    command, pipes = (
-        [sys.executable, "-m", "strop", *map(str, words)],
-        {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT},
-    )
+    """Start a strop command, and yield it once it has printed a line that ends in its URL."""
+    command = [sys.executable, "-m", "strop", *map(str, words)]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     with subprocess.Popen(command, **pipes, text=True, env=os.environ | environment) as process:
         try:
             said = ""
             while not (url := re.search(r"http://127\S+$", said)):
-                said += (line := process.stdout.readline())
+                line = process.stdout.readline()
+                said += line
                 assert line, said
             threading.Thread(target=_pass_on, args=(process.stdout,), daemon=True).start()
             yield SimpleNamespace(url=url[0], said=said, process=process)
@@ -44,19 +43,25 @@ def tool_server(*words, **environment):
 
 
 @contextlib.contextmanager
-def simulated(answer):
-    """`answer(request)` gives JSON, or a status and JSON, or None to stall. The requests are kept."""
-    requests, over = [], threading.Event()
+def simulated(answer, retry_after="0"):
+    """Run a simulated service, and yield its `url` and the `requests` that it has had.
+
+    `answer(request)` returns JSON, or a status and JSON, or None to stall.
+    """
+    requests = []
+    over = threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
-            requests.append(request := SimpleNamespace(path=self.path, headers=self.headers, body=body))
-            if (reply := answer(request)) is None:
+            request = SimpleNamespace(path=self.path, headers=self.headers, body=body)
+            requests.append(request)
+            reply = answer(request)
+            if reply is None:
                 return over.wait(60)
             status, value = reply if isinstance(reply, tuple) else (200, reply)
             self.send_response(status)
-            self.send_header("Retry-After", "0")
+            self.send_header("Retry-After", retry_after)
             self.end_headers()
             self.wfile.write(json.dumps(value).encode())
 
@@ -76,18 +81,19 @@ def simulated(answer):
 
 @contextlib.contextmanager
 def closed_port():
-    """Ours, so that nothing else can be listening on it."""
+    """Yield a URL that refuses connections. We hold its port, so that nothing else can be listening on it."""
     with socket.socket() as held:
         held.bind(("127.0.0.1", 0))
         yield f"http://127.0.0.1:{held.getsockname()[1]}"
 
 
 def completion(text):
+    """Return a chat completion with this text, in OpenAI's format."""
     return {"choices": [{"message": {"role": "assistant", "content": text}}]}
 
 
 def ask(url, body=None, timeout=60, **headers):
-    """Returns the status and the JSON."""
+    """POST the body, or without one GET, and return the status and the JSON."""
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json", **headers})
     try:

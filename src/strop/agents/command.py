@@ -1,10 +1,8 @@
-"""Runs a command as an agent. It finds its episode in the variables that the providers' SDKs read."""
+"""Runs a shell command as an agent. It finds the gateway in the variables that OpenAI's and Anthropic's SDKs read."""
 
-import asyncio
-import contextlib
 import json
 import os
-import signal
+import shlex
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -14,66 +12,74 @@ from strop.episodes.episode import Episode
 from strop.episodes.messages import text_of
 from strop.errors import Outage
 from strop.services.server import TOKEN_VARIABLE
+from strop.workers.guarded import GuardedProcess
 
 _TAIL_BYTES = 10_000
-# Its input is our lifeline: once that closes, however we ended, everything that the command started is killed.
-_GUARDED = 'exec 3<&0; (read _ <&3; kill -9 0) & exec /bin/sh -c "$1" <"$2" 3<&-'
+_WITHHELD_VARIABLES = (TOKEN_VARIABLE, "ANTHROPIC_AUTH_TOKEN")
 
 
 async def run_command(command: str, folder: str, answer_field: str, episode: Episode, policy: Policy) -> None:
-    with contextlib.ExitStack() as stack:
-        scratch, lifeline = stack.enter_context(tempfile.TemporaryDirectory(prefix="strop-agent-")), os.pipe()
-        for end in lifeline:
-            stack.callback(os.close, end)
-        prompt, task_file, stdout, stderr = (Path(scratch, name) for name in ("prompt", "task.json", "out", "err"))
-        prompt.write_text(text_of(policy.prompt[-1]), encoding="utf-8")
-        task = {"task": _without(episode.task, answer_field), "messages": policy.prompt}
+    """Run the command in `folder` for one episode, with the prompt's last message as its standard input.
+
+    The end of what it prints becomes the episode's note `stdout`. The exit status 75 (EX_TEMPFAIL) raises an Outage,
+    and any other failure AgentFailed. Whatever the command has started is killed when it ends.
+    """
+    with tempfile.TemporaryDirectory(prefix="strop-agent-") as scratch:
+        prompt_file = Path(scratch, "prompt")
+        prompt_file.write_text(text_of(policy.prompt[-1]), encoding="utf-8")
+        # An agent that gives the model a shell must not also give it the answer.
+        task = {"task": _without_field(episode.task, answer_field), "messages": policy.prompt}
+        task_file = Path(scratch, "task.json")
         task_file.write_text(json.dumps(task), encoding="utf-8")
-        with stdout.open("wb") as out, stderr.open("wb") as err:
-            process = await asyncio.create_subprocess_exec(
-                *("/bin/sh", "-c", _GUARDED, "sh", command, prompt),
-                stdin=lifeline[0],
-                stdout=out,
-                stderr=err,
-                cwd=folder,
-                env=_environment(policy) | {"STROP_TASK_FILE": str(task_file)},
-                start_new_session=True,
+        stdout_file, stderr_file = Path(scratch, "out"), Path(scratch, "err")
+        with stdout_file.open("wb") as stdout, stderr_file.open("wb") as stderr:
+            process = GuardedProcess(
+                ["/bin/sh", "-c", command],
+                environment=_environment(policy) | {"STROP_TASK_FILE": str(task_file)},
+                stdout=stdout,
+                stderr=stderr,
+                folder=folder,
+                redirections=f"<{shlex.quote(str(prompt_file))}",
             )
         try:
-            await process.wait()
+            status = await process.wait()
         finally:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
             await process.wait()
-            if output := _tail(stdout):
+            if output := _tail(stdout_file):
                 episode.notes["stdout"] = output
-        if process.returncode == os.EX_TEMPFAIL:
-            raise Outage(f"the command: {_tail(stderr)[-1000:]}")
-        if process.returncode:
-            raise AgentFailed(f"{_tail(stderr)}\nIt exited with status {process.returncode}.".strip())
+        if status == os.EX_TEMPFAIL:
+            raise Outage(f"the command: {_tail(stderr_file)[-1000:]}")
+        if status:
+            raise AgentFailed(f"{_tail(stderr_file)}\nIt exited with status {status}.".strip())
 
 
 def _environment(policy: Policy) -> dict[str, str]:
-    own = {name: value for name, value in os.environ.items() if name not in (TOKEN_VARIABLE, "ANTHROPIC_AUTH_TOKEN")}
-    direct = ",".join(filter(None, [own.get("no_proxy") or own.get("NO_PROXY"), "127.0.0.1"]))
-    return own | {
-        **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), policy.base_url),
+    inherited = {name: value for name, value in os.environ.items() if name not in _WITHHELD_VARIABLES}
+    unproxied_hosts = inherited.get("no_proxy") or inherited.get("NO_PROXY")
+    no_proxy = f"{unproxied_hosts},127.0.0.1" if unproxied_hosts else "127.0.0.1"
+    return inherited | {
+        "OPENAI_BASE_URL": policy.base_url,
+        "OPENAI_API_BASE": policy.base_url,
         "ANTHROPIC_BASE_URL": policy.base_url.removesuffix("/v1"),
-        **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), policy.api_key),
-        **dict.fromkeys(("no_proxy", "NO_PROXY"), direct),
+        "OPENAI_API_KEY": policy.api_key,
+        "ANTHROPIC_API_KEY": policy.api_key,
+        "no_proxy": no_proxy,
+        "NO_PROXY": no_proxy,
         "OPENAI_AGENTS_DISABLE_TRACING": "1",  # it would send every episode to OpenAI, with a key that is ours
     }
 
 
-def _without(row: dict[str, Any], field: str) -> dict[str, Any]:
-    """An agent that gives the model a shell must not also give it the answer."""
+def _without_field(row: dict[str, Any], field: str) -> dict[str, Any]:
+    """Return a copy of the row that lacks the field. A name with dots reaches into nested fields."""
     outer, _, inner = field.partition(".")
     if field not in row and isinstance(row.get(outer), dict):
-        return row | {outer: _without(row[outer], inner)}
+        return row | {outer: _without_field(row[outer], inner)}
     return {name: value for name, value in row.items() if name != field}
 
 
 def _tail(path: Path) -> str:
     with path.open("rb") as file:
         skipped = file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        return f"[{skipped:,} bytes cut]\n" * bool(skipped) + file.read(_TAIL_BYTES).decode(errors="replace").strip()
+        text = file.read(_TAIL_BYTES).decode(errors="replace").strip()
+    return f"[{skipped:,} bytes cut]\n{text}" if skipped else text

@@ -1,1 +1,1 @@
-"""Task files, and the order in which their rows are trained."""
+"""Datasets: reads rows from files, the hub or functions, turns them into tasks, and orders them for training."""

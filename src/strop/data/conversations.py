@@ -1,11 +1,11 @@
-"""Turns rows into whole conversations, for supervised training."""
+"""Turns rows into whole conversations, for supervised fine-tuning (SFT)."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from strop.data.images import illustrated
+from strop.data.images import with_images
 from strop.data.tasks import DataSettings, Task, tool_names, with_preamble
 from strop.data.values import optional, required
 from strop.errors import InputError, shorten
@@ -13,39 +13,47 @@ from strop.errors import InputError, shorten
 
 @dataclass(frozen=True)
 class Conversation(Task):
-    """Its `prompt` is all of its messages."""
+    """A task for supervised training. Its `prompt` holds all of its messages, the assistant's included."""
 
     trained: list[int]
-    """Which of them."""
+    """The indices of the messages that the loss is on."""
     schemas: list[dict[str, Any]] | None
-    """The row's own tools, in place of the recipe's."""
+    """The JSON schemas of the row's own tools, which take the place of the recipe's."""
     thinking: bool | None
+    """The row's `enable_thinking` for the chat template, if it has one."""
 
 
 def conversation(row: dict[str, Any], origin: str, settings: DataSettings, folder: Path | None = None) -> Conversation:
-    own = illustrated(
-        _unpacked(required(row, settings.messages_field, "data.messages_field")), row, settings.images_field, folder
-    )
-    if any(message.get("weight", 1) not in (0, 1) for message in own):
+    """Parse a row for supervised training, or raise an InputError. Paths of images start at `folder`."""
+    given_messages = _parse_json_list(required(row, settings.messages_field, "data.messages_field"))
+    row_messages = with_images(given_messages, row, settings.images_field, folder)
+    if any(message.get("weight", 1) not in (0, 1) for message in row_messages):
         raise InputError("a message's weight must be 0 or 1")
-    messages = with_preamble(own, settings)
-    first = len(messages) - len(own) + (own[0]["role"] == "system")  # after the recipe's examples
+    messages = with_preamble(row_messages, settings)
+    after_examples = len(messages) - len(row_messages)
+    if row_messages[0]["role"] == "system":  # it has moved ahead of the examples
+        after_examples += 1
     trained = [
-        n for n, each in enumerate(messages) if n >= first and each["role"] == "assistant" and each.get("weight", 1)
+        index
+        for index, message in enumerate(messages)
+        if index >= after_examples and message["role"] == "assistant" and message.get("weight", 1)
     ]
     if not trained:
         raise InputError("it has no assistant's message to train on")
-    if not trained[0]:
+    if trained[0] == 0:
         raise InputError("it begins with the assistant's message, which answers nothing")
-    tools = _unpacked(optional(row, settings.tools_field, "data.tools_field"))
-    are_schemas = isinstance(tools, list) and any(isinstance(each, dict) for each in tools)
-    schemas = [_schema(each) for each in tools or ()] if are_schemas else None
-    names = None if are_schemas else tool_names(tools, settings)
+
+    tools = _parse_json_list(optional(row, settings.tools_field, "data.tools_field"))
+    schemas, names = None, None
+    if isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools):
+        schemas = [_schema(tool) for tool in tools]
+    else:
+        names = tool_names(tools, settings)
     return Conversation(row, origin, messages, names, trained, schemas, _thinking(row, settings.thinking_field))
 
 
-def _unpacked(value: Any) -> Any:
-    """CSV cells, and many datasets, hold lists as JSON text."""
+def _parse_json_list(value: Any) -> Any:
+    """Parse a list that is held as JSON text, as in CSV cells and many datasets. Return other values unchanged."""
     if not (isinstance(value, str) and value.lstrip().startswith("[")):
         return value
     try:
@@ -55,11 +63,12 @@ def _unpacked(value: Any) -> Any:
 
 
 def _schema(tool: Any) -> dict[str, Any]:
+    """Return a tool's schema in OpenAI's form, whether or not the row wraps it in `function`."""
     function = tool.get("function", tool) if isinstance(tool, dict) else None
     if isinstance(function, dict) and isinstance(function.get("name"), str):
         parameters = function.get("parameters") or {"type": "object", "properties": {}}
         properties = parameters.get("properties", {}) if isinstance(parameters, dict) else None
-        if isinstance(properties, dict) and all(isinstance(each, dict) for each in properties.values()):
+        if isinstance(properties, dict) and all(isinstance(schema, dict) for schema in properties.values()):
             described = {"name": function["name"], "description": function.get("description") or ""}
             return {"type": "function", "function": described | {"parameters": parameters}}
     raise InputError(f"a tool needs a name, and its parameters as a JSON schema: {shorten(repr(tool))}")

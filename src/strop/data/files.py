@@ -1,6 +1,5 @@
-"""Reads rows from files as people save them. Each comes with its place, for error messages."""
+"""Reads rows from JSONL, JSON, CSV, TSV and Parquet files, as editors and spreadsheets save them."""
 
-import codecs
 import csv
 import gzip
 import io
@@ -8,6 +7,7 @@ import itertools
 import json
 import re
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,15 @@ from strop.data.values import MAX_NESTING, MAX_ROW_BYTES, TOO_LARGE, without_pad
 from strop.errors import InputError
 
 Rows = Iterator[tuple[str, Any]]
+"""Each row after its origin, such as `train.csv line 7`, which error messages name."""
 
 
 def read(path: Path) -> Rows:
+    """Yield a file's rows, in the format that its suffix names. A fault raises an InputError that names the line."""
     if not path.is_file():
         raise InputError(f"data: there is no file {path}")
-    if not (reader := READERS.get(_kind(path))):
+    reader = READERS.get(_suffix(path))
+    if not reader:
         raise InputError(f"data: {path} is not a {', '.join(READERS)} file")
     try:
         yield from reader(path)
@@ -29,92 +32,109 @@ def read(path: Path) -> Rows:
         raise InputError(f"data: cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
 
 
-def _kind(path: Path) -> str:
+def _suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def _lines(path: Path) -> Iterator[str]:
+    """Yield the lines of a Unicode text file, which may be gzipped, with their line endings."""
+    max_chars = -1 if _suffix(path) == ".json" else MAX_ROW_BYTES + 1  # one line may hold all of a JSON array
     with gzip.GzipFile(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
-        start = file.peek(4)
-        wide = "utf-32" if start.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) else "utf-16"
-        encoding = (
-            wide if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)) else "utf-8-sig"
-        )
+        # It tells UTF-8, UTF-16 and UTF-32 apart by the first bytes, and never guesses a code page such as cp1252.
+        encoding = json.detect_encoding(file.peek(4))
         text = io.TextIOWrapper(file, encoding, errors="surrogateescape", newline="")
-        limit = -1 if _kind(path) == ".json" else MAX_ROW_BYTES + 1  # one line may hold all of a JSON array
         for number in itertools.count(1):
             try:
-                (line := text.readline(limit)).encode()
+                line = text.readline(max_chars)
+                line.encode()  # bad bytes were escaped and fail only here, so that the error names the right line
             except UnicodeError:
                 raise InputError(f"{path.name} line {number}: it is not UTF-8 text. Save the file as UTF-8.") from None
             if not line:
                 return
-            if len(line) == limit:
+            if len(line) == max_chars:
                 raise InputError(f"{path.name} line {number}: {TOO_LARGE}")
             yield line
 
 
-def _parse(text: str, path: Path, first_line: int) -> Any:
+def _parse_json(text: str, path: Path, first_line: int) -> Any:
+    line = first_line
     try:
         return json.loads(text.rstrip(), object_pairs_hook=_unique_keys)
     except json.JSONDecodeError as error:
-        place, problem = first_line + error.lineno - 1, f"not valid JSON ({error.msg}, at column {error.colno})"
+        line += error.lineno - 1
+        problem = f"not valid JSON ({error.msg}, at column {error.colno})"
     except RecursionError:
-        place, problem = first_line, f"nested more than {MAX_NESTING} deep"
+        problem = f"nested more than {MAX_NESTING} deep"
     except ValueError as error:
-        place, problem = first_line, str(error)
-    raise InputError(f"{path.name} line {place}: {problem}")
+        problem = str(error)
+    raise InputError(f"{path.name} line {line}: {problem}")
 
 
 def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    if len(value := dict(pairs)) < len(pairs):
-        keys = sorted(key for key, _ in pairs)
-        raise ValueError(f"an object has the key {next(a for a, b in itertools.pairwise(keys) if a == b)!r} twice")
+    value = dict(pairs)
+    if len(value) < len(pairs):
+        counts = Counter(key for key, _ in pairs)
+        repeated = min(key for key in counts if counts[key] > 1)
+        raise ValueError(f"an object has the key {repeated!r} twice")
     return value
 
 
 def _json_lines(path: Path) -> Rows:
     for number, line in enumerate(_lines(path), 1):
-        if line := line.removeprefix("\ufeff").strip():  # joined files keep their byte order marks
-            yield f"{path.name} line {number}", _parse(line, path, number)
+        text = line.removeprefix("\ufeff").strip()  # files that were concatenated keep their byte order marks
+        if text:
+            yield f"{path.name} line {number}", _parse_json(text, path, number)
 
 
 def _json(path: Path) -> Rows:
+    """Read a `.json` file, which holds either a list of rows or one row on each line."""
     text = "".join(_lines(path))
     if not text.lstrip().startswith("["):
         if text.lstrip().partition("\n")[0].strip() == "{":
             raise InputError(f"{path.name}: expected a list of rows, or one row on each line")
         yield from _json_lines(path)
         return
-    for number, row in enumerate(_parse(text, path, 1), 1):
+    for number, row in enumerate(_parse_json(text, path, 1), 1):
         yield f"{path.name} row {number}", row
 
 
 def _table(path: Path) -> Rows:
+    """Read a CSV or TSV file, whose first line with any text is the header. Every cell is a string."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_BYTES))
-    first = next((line for line in _lines(path) if line.strip()), "")
-    declared = re.fullmatch(r"sep=(.)\r?\n", first)  # Excel's way to name the separator
-    likeliest = max(",;\t", key=lambda each: len(next(csv.reader([first], delimiter=each), [])))
-    delimiter = declared[1] if declared else "\t" if _kind(path) == ".tsv" else likeliest
-    lines = ("\n" if declared and number == 0 else line for number, line in enumerate(_lines(path)))
+    first_line = next((line for line in _lines(path) if line.strip()), "")
+    lines = _lines(path)
+    if declaration := re.fullmatch(r"sep=(.)\r?\n", first_line):  # Excel's way to name the delimiter
+        delimiter = declaration[1]
+        lines = itertools.chain(["\n"], itertools.islice(lines, 1, None))  # blanked, to keep the lines' numbers
+    elif _suffix(path) == ".tsv":
+        delimiter = "\t"
+    else:
+        # The one that gives the header most columns. csv.Sniffer fails on a single column, and takes the comma in
+        # `prompt;answer;cost, EUR` for the delimiter.
+        delimiter = max(",;\t", key=lambda candidate: len(next(csv.reader([first_line], delimiter=candidate), [])))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     header: list[str] = []
-    place = f"{path.name} line 1"
+    origin = f"{path.name} line 1"
     try:
         for cells in reader:
-            if not any(cell.strip() for cell in cells):
-                pass
-            elif not header:
-                header = [cell.strip() for cell in cells]
-                if twice := [name for name in header if name and header.count(name) > 1]:
-                    raise InputError(f"{place}: two columns are called {twice[0]!r}")
-            elif len(cells) != len(header):
-                raise InputError(f"{place}: {len(cells)} cells, where the header has {len(header)}")
-            else:
-                yield place, {name: cell for name, cell in zip(header, cells, strict=True) if name or cell}
-            place = f"{path.name} line {reader.line_num + 1}"
+            has_text = any(cell.strip() for cell in cells)
+            if has_text and not header:
+                header = _header(cells, origin)
+            elif has_text:
+                if len(cells) != len(header):
+                    raise InputError(f"{origin}: {len(cells)} cells, where the header has {len(header)}")
+                yield origin, {name: cell for name, cell in zip(header, cells, strict=True) if name or cell}
+            origin = f"{path.name} line {reader.line_num + 1}"
     except csv.Error as error:
-        raise InputError(f"{place}: not valid CSV ({error})") from None
+        raise InputError(f"{origin}: not valid CSV ({error})") from None
+
+
+def _header(cells: list[str], origin: str) -> list[str]:
+    names = [cell.strip() for cell in cells]
+    for name in names:
+        if name and names.count(name) > 1:
+            raise InputError(f"{origin}: two columns are called {name!r}")
+    return names
 
 
 def _parquet(path: Path) -> Rows:
@@ -123,7 +143,7 @@ def _parquet(path: Path) -> Rows:
 
     try:
         batches = pyarrow.parquet.ParquetFile(path).iter_batches(batch_size=256)
-        rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+        rows = itertools.chain.from_iterable(batch.to_pylist(maps_as_pydicts="strict") for batch in batches)
         for number, row in enumerate(rows, 1):
             yield f"{path.name} row {number}", without_padding(row)
     except (pyarrow.ArrowException, KeyError, UnicodeError) as error:

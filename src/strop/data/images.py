@@ -12,50 +12,70 @@ from strop.episodes.messages import PLACEHOLDER, checked, image_part, images_of,
 from strop.errors import InputError
 from strop.settings import listed
 
-_SOURCES = ("image_url", "image", "url", "path")
+_SOURCE_KEYS = ("image_url", "image", "url", "path")
+"""The keys under which the formats in use put the image of a message's part."""
 
 
-def illustrated(messages: Any, row: dict[str, Any], field: str | None, folder: Path | None) -> list[Message]:
-    """Checked messages. The images in `field` fill their placeholders, or else open the first user's message.
+def with_images(messages: Any, row: dict[str, Any], field: str | None, folder: Path | None) -> list[Message]:
+    """Validate a row's messages, and return them with every image in them as a data URL.
 
-    Without a `field`, text that spells a placeholder is text.
+    The images in the row's `field` fill the messages' placeholders in order. If there is no placeholder, they open the
+    first user message. Without a `field`, text that spells a placeholder stays text. Paths start at `folder`.
     """
-    urls = deque(as_url(each, folder) for each in listed(optional(row, field, "data.images_field") or []))
-    given, places = len(urls), 0
+    urls = [as_url(image, folder) for image in listed(optional(row, field, "data.images_field") or [])]
+    filler = _PlaceholderFiller(urls, folder, in_text=bool(field))
+    if isinstance(messages, list):
+        messages = [filler.fill(message) for message in messages]
+    filled = checked(messages)
+    if filler.placeholders and filler.placeholders != len(urls):
+        raise InputError(
+            f"the row has {len(urls)} image(s), and its messages have {filler.placeholders} placeholder(s) for them. "
+            f"`data.images_field` is {field!r}; if it is null, {PLACEHOLDER} is text."
+        )
+    if urls and not filler.placeholders:
+        if any(map(images_of, filled)):
+            raise InputError(f"the row has images both in its messages and in {field!r}, with no placeholder for those")
+        first_user_message = next((message for message in filled if message["role"] == "user"), None)
+        if not first_user_message:
+            raise InputError("the row has images, and no user's message to show them in")
+        first_user_message["content"] = [*map(image_part, urls), *parts_of(first_user_message["content"])]
+    return filled
 
-    def parts(part: Any, role: Any) -> list[Any]:
-        nonlocal places
+
+class _PlaceholderFiller:
+    """Replaces placeholders with a row's images, in order, and counts them.
+
+    A placeholder is an image part without an image or, if `in_text`, an `<image>` in the text of a user or a tool.
+    Whatever is malformed passes through unchanged, for `checked` to explain.
+    """
+
+    def __init__(self, urls: list[str], folder: Path | None, in_text: bool) -> None:
+        self._unused_urls = deque(urls)
+        self._folder = folder
+        self._in_text = in_text
+        self.placeholders = 0
+
+    def fill(self, message: Any) -> Any:
+        if not isinstance(message, dict) or not isinstance(message.get("content"), str | list):
+            return message
+        content = []
+        for part in parts_of(message["content"]):
+            content += self._expand(part, message.get("role"))
+        return message | {"content": content}
+
+    def _expand(self, part: Any, role: Any) -> list[Any]:
         if not isinstance(part, dict):
             return [part]
         if part.get("type") in ("image", "image_url"):
-            if source := next(filter(None, map(part.get, _SOURCES)), None):
-                return [image_part(as_url(source, folder))]
-            places += 1
-            return [image_part(urls.popleft())] if urls else []
-        if not (field and role in ("user", "tool") and PLACEHOLDER in str(part.get("text"))):
+            source = next((part[key] for key in _SOURCE_KEYS if part.get(key)), None)
+            return [image_part(as_url(source, self._folder))] if source else self._next_image()
+        if not (self._in_text and role in ("user", "tool") and PLACEHOLDER in str(part.get("text"))):
             return [part]
-        texts = re.split(f"({PLACEHOLDER})", str(part["text"]))
-        return [
-            own
-            for text in texts
-            for own in (parts({"type": "image"}, role) if text == PLACEHOLDER else [text_part(text)])
-        ]
+        parts: list[Any] = []
+        for text in re.split(f"({PLACEHOLDER})", str(part["text"])):
+            parts += self._next_image() if text == PLACEHOLDER else [text_part(text)]
+        return parts
 
-    def filled(message: Any) -> Any:
-        if not isinstance(message, dict) or not isinstance(content := message.get("content"), str | list):
-            return message
-        return message | {"content": [own for part in parts_of(content) for own in parts(part, message.get("role"))]}
-
-    ready = checked(list(map(filled, messages)) if isinstance(messages, list) else messages)
-    if places and places != given:
-        raise InputError(
-            f"the row has {given} image(s), and its messages have {places} placeholder(s) for them. "
-            f"`data.images_field` is {field!r}; if it is null, {PLACEHOLDER} is text."
-        )
-    if urls and any(map(images_of, ready)):
-        raise InputError(f"the row has images both in its messages and in {field!r}, with no placeholder for those")
-    if urls:
-        if not (first := next((each for each in ready if each["role"] == "user"), None)):
-            raise InputError("the row has images, and no user's message to show them in")
-        first["content"] = [*map(image_part, urls), *parts_of(first["content"])]
-    return ready
+    def _next_image(self) -> list[Any]:
+        self.placeholders += 1
+        return [image_part(self._unused_urls.popleft())] if self._unused_urls else []

@@ -1,16 +1,16 @@
-"""Where rows come from: a file, a dataset on the hub, or a generator function."""
+"""Data sources: a file, a dataset on the Hugging Face hub, or a generator function."""
 
 import itertools
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Literal, Self
 
 import pydantic
 
 from strop.data import files
 from strop.data.values import required, without_padding
 from strop.errors import InputError, shorten
-from strop.settings import DataOrCode, Settings
+from strop.settings import DataOrCode, Settings, refuse_unused
 from strop.workers.code import find, user_traceback
 
 MAX_GENERATED_ROWS = 1_000_000
@@ -24,20 +24,36 @@ _ONLY_FOR = {
 
 
 class SourceSettings(Settings):
+    """One source of rows. A bare string is its `use`."""
+
     short_form: ClassVar[str] = "use"
 
     use: DataOrCode
+    """A file (`.jsonl`, `.ndjson`, `.json`, `.csv`, `.tsv` or `.parquet`; text files may be gzipped), a dataset on the
+    Hugging Face hub, a function that yields dicts (`file.py:name`), or for supervised training an earlier run's folder.
+    A function must yield the same rows every time, or the run cannot resume."""
     weight: pydantic.PositiveFloat | None = None
+    """This training source's share of the tasks, relative to the others, which weigh 1 unless they have a weight too.
+    Each source goes through all of its own rows before it repeats one."""
     split: str | None = None
+    """The split of a hub dataset. Without it, training reads `train` and evaluation reads `test`."""
     subset: str | None = None
+    """The subset (configuration) of a hub dataset, such as `main` for `openai/gsm8k`."""
     args: dict[str, Any] | None = None
+    """The keyword arguments with which a function is called."""
     fields: dict[str, str] | None = None
-    """Keeps only these, each under a new name: `{prompt: question}`."""
+    """Keep only these fields of each row, each under a new name: `{prompt: question}` turns `question` into
+    `prompt`."""
     min_reward: float | None = None
+    """From an earlier run, take only episodes with at least this reward. Without it, only those at the run's highest
+    reward are taken, and that must be above 0."""
     max_per_task: pydantic.PositiveInt | None = None
+    """From an earlier run, take up to this many of each task's best distinct episodes, or one if it is not set. Only
+    episodes that ended by themselves and made no malformed call count."""
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Literal["function", "run", "file", "hub dataset"]:
+        """What `use` names. Validation has already made a local path absolute."""
         if callable(self.use) or (":" in self.use and self.use.rpartition(":")[2].isidentifier()):
             return "function"
         if Path(self.use, "run.json").is_file():
@@ -45,53 +61,56 @@ class SourceSettings(Settings):
         return "file" if Path(self.use).is_absolute() else "hub dataset"
 
     @pydantic.model_validator(mode="after")
-    def _applicable(self) -> Self:
+    def _refuse_keys_of_other_kinds(self) -> Self:
         for key, kind in _ONLY_FOR.items():
             if getattr(self, key) is not None and self.kind != kind:
-                raise ValueError(f"`{key}` is for a {kind}, and this source is a {self.kind}")
+                refuse_unused([key], f"on a {self.kind}: it is for a {kind}")
         if self.fields and self.kind == "run":
-            raise ValueError("`fields` is not for a run")
+            refuse_unused(["fields"], "on a run")
         return self
 
 
 def rows(source: SourceSettings, default_split: str) -> files.Rows:
-    found = _rows(source, default_split)
-    return ((origin, _picked(origin, row, source.fields)) for origin, row in found) if source.fields else found
+    """Return the rows of a file, a function or a hub dataset, with the source's `fields` applied."""
+    if source.kind == "function":
+        found = _generated(source)
+    elif source.kind == "file":
+        found = files.read(Path(str(source.use)))
+    else:
+        found = _from_hub(str(source.use), source.subset, source.split or default_split)
+    if not source.fields:
+        return found
+    return ((origin, _select_fields(origin, row, source.fields)) for origin, row in found)
 
 
 def read(place: str, subset: str | None = None, split: str = "train") -> Iterator[Any]:
-    """For the built-in recipes' data: a dataset on the hub, or a file of its rows."""
+    """Return the bare rows of a hub dataset, or of a file that holds them. The built-in recipes read their data so."""
     source = SourceSettings(use=place)
     found = rows(source, split) if source.kind == "file" else _from_hub(place, subset, split)
     return (row for _, row in found)
 
 
-def _picked(origin: str, row: Any, fields: dict[str, str]) -> Any:
+def _select_fields(origin: str, row: Any, fields: dict[str, str]) -> Any:
+    if not isinstance(row, dict):  # `plain_row` explains that
+        return row
     try:
-        return {new: required(row, old, "fields") for new, old in fields.items()} if isinstance(row, dict) else row
+        return {new_name: required(row, old_name, "fields") for new_name, old_name in fields.items()}
     except InputError as error:
         raise InputError(f"{origin}: {error}") from None
-
-
-def _rows(source: SourceSettings, default_split: str) -> files.Rows:
-    if source.kind == "function":
-        return _generated(source)
-    if source.kind == "file":
-        return files.read(Path(str(source.use)))
-    return _from_hub(str(source.use), source.subset, source.split or default_split)
 
 
 def _generated(source: SourceSettings) -> files.Rows:
     code = find(source.use, "data")
     try:
-        made = list(itertools.islice(code.load()(**source.args or {}), MAX_GENERATED_ROWS + 1))
+        generator = code.load()(**source.args or {})
+        generated = list(itertools.islice(generator, MAX_GENERATED_ROWS + 1))
     except InputError:
         raise
     except Exception as error:
         raise InputError(f"data: {code.name} failed:\n{user_traceback(error)}") from None
-    if len(made) > MAX_GENERATED_ROWS:
+    if len(generated) > MAX_GENERATED_ROWS:
         raise InputError(f"data: {code.name} yields more than {MAX_GENERATED_ROWS:,} rows. It has to end.")
-    return _numbered(f"{code.name}()", iter(made))
+    return _numbered(f"{code.name}()", iter(generated))
 
 
 def _from_hub(name: str, subset: str | None, split: str) -> files.Rows:
@@ -109,11 +128,17 @@ def _from_hub(name: str, subset: str | None, split: str) -> files.Rows:
 
 
 def _keep_images_as_files(feature: Any) -> None:
-    """Decoded, they would have to be encoded again, and a damaged one would fail without its row."""
+    """Turn off the decoding of a dataset's images, at every depth.
+
+    Decoded images would have to be encoded again, and a damaged one would fail without naming its row.
+    """
     if type(feature).__name__ == "Image":
         feature.decode = False
-    for inner in feature.values() if isinstance(feature, dict) else filter(None, [getattr(feature, "feature", None)]):
-        _keep_images_as_files(inner)
+    if isinstance(feature, dict):
+        for field in feature.values():
+            _keep_images_as_files(field)
+    elif element := getattr(feature, "feature", None):  # a list
+        _keep_images_as_files(element)
 
 
 def _numbered(name: str, values: Iterator[Any]) -> files.Rows:

@@ -1,4 +1,4 @@
-"""Rows are plain JSON values of bounded size, wherever they come from."""
+"""Turns rows from any source into plain JSON values of bounded size, and reads their fields."""
 
 import datetime
 import decimal
@@ -18,6 +18,7 @@ TOO_LARGE = (
 
 
 def plain_row(value: Any) -> dict[str, Any]:
+    """Return the row as plain JSON values: dates and decimals become strings, images data URLs, and arrays lists."""
     if not isinstance(value, Mapping):
         raise InputError(f"a row is an object with named fields, not {shorten(repr(value), 60)}")
     row: dict[str, Any] = _plain(value, MAX_NESTING)
@@ -36,9 +37,9 @@ def _plain(value: Any, depth: int) -> Any:
     if not depth:
         raise InputError(f"nested more than {MAX_NESTING} deep")
     if isinstance(value, Mapping):
-        return {str(key): _plain(each, depth - 1) for key, each in value.items()}
+        return {str(key): _plain(item, depth - 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(each, depth - 1) for each in value]
+        return [_plain(item, depth - 1) for item in value]
     if isinstance(value, datetime.date | datetime.time):
         return value.isoformat()
     if isinstance(value, decimal.Decimal):
@@ -51,14 +52,17 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 def without_padding(value: Any) -> Any:
-    """Arrow gives every row every field, and fills those that a row lacks with null."""
+    """Drop null fields at every depth. Arrow gives every row every field, and fills those it lacks with null."""
     if isinstance(value, dict):
-        return {key: without_padding(each) for key, each in value.items() if each is not None}
-    return [without_padding(each) for each in value] if isinstance(value, list) else value
+        return {key: without_padding(item) for key, item in value.items() if item is not None}
+    return [without_padding(item) for item in value] if isinstance(value, list) else value
 
 
 def required(row: dict[str, Any], name: str, key: str) -> Any:
-    """A name with dots reaches into a field, as `reward_model.ground_truth` does."""
+    """Return a row's field, or raise an InputError if it is missing or empty. `key` is the recipe key that names it.
+
+    A name with dots reaches into nested fields, as `reward_model.ground_truth` does.
+    """
     outer, _, inner = name.partition(".")
     if name not in row and inner and isinstance(row.get(outer), dict):
         return required(row[outer], inner, key)
@@ -70,11 +74,16 @@ def required(row: dict[str, Any], name: str, key: str) -> Any:
 
 
 def optional(row: dict[str, Any], name: str | None, key: str) -> Any:
-    """A field that is only spelt otherwise must not pass for an absent one."""
-    if (
-        name
-        and name not in row
-        and any(re.sub(r"[\W_]", "", each.lower()) == re.sub(r"[\W_]", "", name.lower()) for each in row)
-    ):
+    """Return a row's field, or None if it has no such field or `name` is None.
+
+    A field that differs from `name` only in case or punctuation raises an InputError, rather than pass for absent.
+    """
+    if not name:
+        return None
+    if name not in row and _normalized(name) in map(_normalized, row):
         return required(row, name, key)
-    return row.get(name) if name else None
+    return row.get(name)
+
+
+def _normalized(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())

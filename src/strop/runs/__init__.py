@@ -1,1 +1,1 @@
-"""The run folder: metrics, episodes, checkpoints and export."""
+"""The run folder, and what is stored in it: metrics, episodes and checkpoints."""

@@ -1,4 +1,4 @@
-"""Checkpoints appear whole or not at all, and are checked before they are used."""
+"""Saves and finds a run's checkpoints. Each appears whole or not at all, and is checksummed before it is used."""
 
 import contextlib
 import json
@@ -17,34 +17,38 @@ from strop.runs.folder import FORMAT_VERSION, RunFolder, by_step, step_name
 
 log = logging.getLogger(__name__)
 
-
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
 class Progress:
-    """How far a run is. Tasks are numbered in the order of training."""
+    """How far a run has got, in steps and in its data. Tasks are numbered in the order of training."""
 
     step: int = 0
     position: int = 0
     """How many tasks have been trained on or dropped."""
     pending: tuple[int, ...] = ()
-    """Those that later ones overtook."""
+    """The numbers of tasks that later ones have overtaken, and that are yet to be trained on."""
     kl_weight: float | None = None
+    """The current coefficient of the KL penalty, which an adaptive controller changes from step to step."""
 
     def after(self, numbers: Iterable[int]) -> "Progress":
-        """One step on, in which these tasks were used."""
-        used, end = set(numbers), self.position + len(self.pending)
+        """Return the progress after one more step, which used the tasks with these numbers."""
+        used = set(numbers)
+        end = self.position + len(self.pending)
         pending = tuple(number for number in (*self.pending, *range(end, max(used))) if number not in used)
         return replace(self, step=self.step + 1, position=self.position + len(used), pending=pending)
 
     def unused(self, tasks: Iterable[T]) -> Iterator[tuple[int, T]]:
+        """Return the tasks that are still to come, each after its number, given all tasks in training order."""
         end = self.position + len(self.pending)
         return ((number, task) for number, task in enumerate(tasks) if number >= end or number in self.pending)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint folder whose files have passed their checksums."""
+
     path: Path
     progress: Progress
 
@@ -54,18 +58,20 @@ class Checkpoint:
 
     @property
     def model(self) -> Path:
+        """The policy's Hugging Face model folder, or with LoRA its adapter folder."""
         return self.path / "model"
 
 
 @contextlib.contextmanager
 def saving(run: RunFolder, progress: Progress, keep: int) -> Iterator[Path]:
-    """Yields a folder to fill. Older checkpoints go only once the new one is safe on disk."""
+    """Yield a folder to fill with a new checkpoint. Only once that is safe on disk do all but the last `keep` go."""
     folder = run.path / "checkpoints"
     with atomically(folder / step_name(progress.step)) as partial:
         partial.mkdir()
         yield partial
-        files = {path.relative_to(partial).as_posix(): _checksum(path) for path in partial.rglob("*") if path.is_file()}
-        record = {"format_version": FORMAT_VERSION, **asdict(progress), "crc32": files}
+        files = [path for path in partial.rglob("*") if path.is_file()]
+        checksums = {path.relative_to(partial).as_posix(): _checksum(path) for path in files}
+        record = {"format_version": FORMAT_VERSION, **asdict(progress), "crc32": checksums}
         (partial / "checkpoint.json").write_text(json.dumps(record, indent=2, sort_keys=True) + "\n")
     with writing(folder):
         for old in list(by_step(folder).values())[:-keep]:
@@ -73,7 +79,7 @@ def saving(run: RunFolder, progress: Progress, keep: int) -> Iterator[Path]:
 
 
 def newest_intact(run: RunFolder) -> Checkpoint | None:
-    """The one to resume from. None if the run has none at all."""
+    """Return the checkpoint to resume from, skipping damaged ones with a warning, or None if the run has none."""
     damage = []
     for path in reversed(by_step(run.path / "checkpoints").values()):
         try:
@@ -90,9 +96,10 @@ def newest_intact(run: RunFolder) -> Checkpoint | None:
 
 
 def choose(run: RunFolder, step: int | None) -> Checkpoint:
-    """That of `step`, or the last one. It never falls back to other weights than those asked for."""
-    run.info()
-    if not (paths := by_step(run.path / "checkpoints")):
+    """Return the checkpoint of `step`, or the last one. It never falls back to other weights than those asked for."""
+    run.info()  # raises unless it is a run folder that this version can read
+    paths = by_step(run.path / "checkpoints")
+    if not paths:
         raise InputError(f"{run.path} has no checkpoint yet")
     if step is not None and step not in paths:
         raise InputError(f"{run.path} has no checkpoint of step {step}. It has: {', '.join(map(str, paths))}.")
@@ -100,32 +107,39 @@ def choose(run: RunFolder, step: int | None) -> Checkpoint:
 
 
 def weights_of(path: str) -> str:
-    """A run folder stands for its last checkpoint."""
-    return str(choose(run, None).model.resolve()) if (run := RunFolder(Path(path))).exists else path
+    """Resolve a model path: a run folder stands for its last checkpoint's model, and any other path for itself."""
+    run = RunFolder(Path(path))
+    return str(choose(run, None).model.resolve()) if run.exists else path
 
 
 def pinned_base(run: RunFolder) -> Path | None:
-    """Until a checkpoint builds on it, a run starts afresh and is not bound to it."""
-    return base if (base := run.path / "base").is_dir() and by_step(run.path / "checkpoints") else None
+    """Return the starting weights that `pin_base` has kept, if the run is bound to them.
+
+    It is not until it has a checkpoint that builds on them: before that, it starts afresh.
+    """
+    base = run.path / "base"
+    return base if base.is_dir() and by_step(run.path / "checkpoints") else None
 
 
 def pin_base(run: RunFolder, model: Path) -> Path:
-    """Keeps another run's checkpoint that this run starts from, since that run may go on and prune it."""
+    """Keep a copy of another run's checkpoint that this run starts from, since that run may go on and prune it."""
 
-    def link(source: str, target: str) -> None:
+    def link_or_copy(source: str, target: str) -> None:
         try:
             os.link(source, target)
         except OSError:
             shutil.copyfile(source, target)
 
-    with atomically(base := run.path / "base") as partial:
-        shutil.copytree(model, partial, copy_function=link)
+    base = run.path / "base"
+    with atomically(base) as partial:
+        shutil.copytree(model, partial, copy_function=link_or_copy)
         remove(base)
     return base
 
 
 def _open(path: Path) -> Checkpoint:
-    name = "checkpoint.json"
+    """Read a checkpoint's record and verify its files, or raise a RunError that names the damaged one."""
+    name = "checkpoint.json"  # always the file that is being read, for the error message
     try:
         record = json.loads((path / name).read_bytes())
         progress = Progress(

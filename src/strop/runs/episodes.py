@@ -1,4 +1,4 @@
-"""Stored episodes: one Parquet file for each step."""
+"""Stores episodes in the run folder, as one Parquet file for each step, and reads them back."""
 
 import json
 import os
@@ -56,6 +56,7 @@ _COLUMNS = {
 
 
 def store(run: RunFolder, split: Split, step: int, episodes: Sequence[Episode]) -> None:
+    """Write one step's episodes to its file, atomically, and set their `step`."""
     for episode in episodes:
         episode.step = step
     schema = pa.schema(_COLUMNS, metadata={"format_version": str(FORMAT_VERSION)})
@@ -65,19 +66,41 @@ def store(run: RunFolder, split: Split, step: int, episodes: Sequence[Episode]) 
 
 
 def load_episodes(run: str | os.PathLike[str], *, split: Split = "train", step: int | None = None) -> Iterator[Episode]:
-    """A run's training episodes, or those of its evaluations, in order. With `step`, only that step's."""
-    RunFolder(Path(run)).info()
+    """Read the episodes that a run has stored, in the order of their steps.
+
+    Files are read one step at a time as you iterate, so the run need not fit in memory, and may still be training.
+
+    ```python
+    for episode in strop.load_episodes("runs/maths", split="eval", step=20):
+        print(episode.reward, episode.reply)
+    ```
+
+    Args:
+        run: The run folder, such as the path that `strop.train` returns.
+        split: `"train"` for the training rollouts, or `"eval"` for the episodes of the run's evaluations.
+        step: Read only this step's episodes. A step that has stored none gives none.
+
+    Returns:
+        An iterator of `Episode`s, each with its task, messages, tokens, tool calls and rewards.
+
+    Raises:
+        ValueError: If `run` is not a run folder or is from a newer strop, or if `split` is neither of the two.
+        RuntimeError: During iteration, if a file is damaged.
+    """
+    RunFolder(Path(run)).info()  # raises unless it is a run folder that this version can read
     paths = [path for number, path in files_of(Path(run), split).items() if step in (None, number)]
     return (episode for path in paths for episode in read(path))
 
 
 def files_of(run: Path, split: Split) -> dict[int, Path]:
+    """Return a split's episode files by step, in order."""
     if split not in _FOLDERS:
         raise ValueError(f'split is "train" or "eval", not {split!r}')
     return by_step(run / _FOLDERS[split])
 
 
 def as_row(episode: Episode) -> dict[str, Any]:
+    """Return an episode as the plain values of one Parquet row. `from_row` is the inverse."""
     return vars(episode) | {
         "task": json.dumps(episode.task, ensure_ascii=False),
         "messages": json.dumps(episode.messages, ensure_ascii=False, default=str),
@@ -88,11 +111,15 @@ def as_row(episode: Episode) -> dict[str, Any]:
 
 
 def _segment_row(segment: Segment) -> dict[str, Any]:
-    parts = {name: list(map(vars, getattr(segment, name))) for name in ("images", "routes")}
-    return vars(segment) | {"ids": list(segment.ids)} | parts
+    return vars(segment) | {
+        "ids": list(segment.ids),
+        "images": [vars(image) for image in segment.images],
+        "routes": [vars(route) for route in segment.routes],
+    }
 
 
 def table_of(path: Path) -> pa.Table:
+    """Read an episode file as an Arrow table, or raise a RunError if it is damaged."""
     try:
         return pq.ParquetFile(path).read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
@@ -100,14 +127,21 @@ def table_of(path: Path) -> pa.Table:
 
 
 def read(path: Path, rows: Sequence[int] | None = None) -> Iterator[Episode]:
+    """Return the episodes in one file, or only those at the indices `rows`."""
     table = table_of(path)
-    return map(from_row, (table if rows is None else table.take(rows)).to_pylist(maps_as_pydicts="strict"))
+    if rows is not None:
+        table = table.take(rows)
+    return map(from_row, table.to_pylist(maps_as_pydicts="strict"))
 
 
 def from_row(row: dict[str, Any]) -> Episode:
-    """A column that a file lacks gets its default."""
-    row |= {name: json.loads(row[name]) for name in ("task", "messages")}
-    row |= {"calls": [Call(**call) for call in row["calls"]], "segments": list(map(_segment, row["segments"]))}
+    """Return the episode that a stored row holds. A column that an older file lacks gets its default."""
+    row |= {
+        "task": json.loads(row["task"]),
+        "messages": json.loads(row["messages"]),
+        "calls": [Call(**call) for call in row["calls"]],
+        "segments": [_segment(segment) for segment in row["segments"]],
+    }
     return Episode(**row)
 
 

@@ -1,4 +1,4 @@
-"""The run folder: its description, its metrics, and the lock that keeps out a second writer."""
+"""The run folder: its `run.json`, its `metrics.jsonl`, and the lock that keeps out a second writer."""
 
 import contextlib
 import itertools
@@ -15,13 +15,16 @@ from strop.durable import PARTIAL, remove, write_text, writing
 from strop.errors import InputError, RunError
 
 FORMAT_VERSION = 1
-"""Of everything in a run folder. A change needs a migration, and a test that opens the old version."""
+"""The version of every format in a run folder. A change needs a migration, and a test that opens the old version."""
 
 Metrics = dict[str, Any]
+"""One line of `metrics.jsonl`: a step's number under `step`, and its metrics by name."""
 
 
 @dataclass(frozen=True)
 class RunFolder:
+    """The folder in which a run keeps its description, metrics, episodes and checkpoints. It need not exist yet."""
+
     path: Path
 
     @property
@@ -30,10 +33,11 @@ class RunFolder:
 
     @property
     def is_evaluation(self) -> bool:
-        """What `strop eval --output` wrote: episodes and metrics, and no weights."""
+        """Whether `strop eval --output` wrote it, in which case it has episodes and metrics but no weights."""
         return self.exists and "evaluation" in self.info()
 
     def info(self) -> dict[str, Any]:
+        """Return the contents of `run.json`, or raise an InputError if this is no run folder that we can read."""
         if not self.exists:
             raise InputError(f"{self.path} is not a run folder: it has no run.json")
         try:
@@ -46,14 +50,17 @@ class RunFolder:
         return info
 
     def write_info(self, info: dict[str, Any]) -> None:
+        """Replace `run.json` atomically."""
         write_text(self.path / "run.json", json.dumps({**info, "format_version": FORMAT_VERSION}, indent=2) + "\n")
 
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
-        """Makes the folder if need be. The system lets go of the lock when its holder dies."""
-        if self.path.is_file() or (
-            not self.exists and any(not each.name.startswith(".") for each in self.path.glob("*"))
-        ):
+        """Hold the folder for writing: make it if need be, and delete what a killed writer left half written.
+
+        The system releases the lock when its holder dies.
+        """
+        holds_other_files = not self.exists and any(not entry.name.startswith(".") for entry in self.path.glob("*"))
+        if self.path.is_file() or holds_other_files:
             raise InputError(f"output: {self.path} already holds something that is not a run. Choose another folder.")
         lock = filelock.FileLock(self.path / ".lock", blocking=False)
         with writing(self.path):
@@ -72,33 +79,41 @@ class RunFolder:
             lock.release()
 
     def metrics(self) -> list[Metrics]:
+        """Return the metrics of every step, leaving out a line that was cut short."""
         return [line for _, line in self._metric_lines() if line]
 
     def append_metrics(self, line: Metrics) -> None:
-        with writing(path := self.path / "metrics.jsonl"), path.open("a", encoding="utf-8") as file:
+        """Append one step's line to `metrics.jsonl`, and sync it to disk."""
+        path = self.path / "metrics.jsonl"
+        with writing(path), path.open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
             file.flush()
             os.fsync(file.fileno())
 
     def add_metrics(self, step: int, more: Metrics) -> None:
-        """Adds to a step's line."""
+        """Add metrics to a step's line, or make that line, by rewriting the file atomically."""
         lines = {line["step"]: line for line in self.metrics()}
         lines.setdefault(step, {"step": step}).update(more)
         write_text(self.path / "metrics.jsonl", "".join(json.dumps(line) + "\n" for line in lines.values()))
 
     def set_aside(self, from_step: int) -> Path | None:
-        """Moves all that was stored from this step on out of the way, and says where to. Nothing is deleted."""
+        """Move all that was stored from this step on to a new folder under `set-aside`, so that nothing is deleted.
+
+        Return that folder, or None if there was nothing to move.
+        """
         kept, later = "", ""
         for text, line in self._metric_lines():
             if line and line["step"] < from_step:
                 kept += text
             else:
                 later += text
-        stored = [by_step(self.path / part) for part in ("checkpoints", "episodes", "eval")]
-        moved = [path for paths in stored for step, path in paths.items() if step >= from_step]
+        moved: list[Path] = []
+        for name in ("checkpoints", "episodes", "eval"):
+            moved += [path for step, path in by_step(self.path / name).items() if step >= from_step]
         if not (later or moved):
             return None
-        aside = next(path for n in itertools.count(1) if not (path := self.path / "set-aside" / str(n)).exists())
+        candidates = (self.path / "set-aside" / str(number) for number in itertools.count(1))
+        aside = next(path for path in candidates if not path.exists())
         write_text(aside / "metrics.jsonl", later)
         with writing(aside):
             for path in moved:
@@ -108,9 +123,11 @@ class RunFolder:
         return aside
 
     def _metric_lines(self) -> Iterator[tuple[str, Metrics | None]]:
-        """None stands for a line that a kill or a full disk cut short."""
+        """Yield each line's text and its metrics, which are None if a kill or a full disk cut the line short."""
         path = self.path / "metrics.jsonl"
-        for text in path.read_text("utf-8", errors="replace").splitlines(keepends=True) if path.exists() else ():
+        if not path.exists():
+            return
+        for text in path.read_text("utf-8", errors="replace").splitlines(keepends=True):
             try:
                 yield text, json.loads(text) if text.endswith("\n") else None
             except ValueError:
@@ -118,10 +135,11 @@ class RunFolder:
 
 
 def by_step(folder: Path) -> dict[int, Path]:
-    """The entries named `step-N`, in order."""
+    """Return a folder's entries that are named `step-N` or `step-N.parquet`, by step and in order."""
     named = {path: path.name.removeprefix("step-").removesuffix(".parquet") for path in folder.glob("step-*")}
     return dict(sorted((int(number), path) for path, number in named.items() if number.isdecimal()))
 
 
 def step_name(step: int) -> str:
+    """Return the name of a step's checkpoint folder, which is also the stem of its episode file."""
     return f"step-{step:06d}"

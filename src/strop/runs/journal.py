@@ -1,4 +1,4 @@
-"""The groups that an evaluation has finished, kept until it is over so that it can go on after a stop."""
+"""Lets an evaluation resume after a stop, by keeping the groups that it has finished."""
 
 import contextlib
 import json
@@ -14,10 +14,13 @@ log = logging.getLogger(__name__)
 
 
 class Journal:
+    """A file in the cache to which an evaluation appends each finished group, and which it deletes at its end."""
+
     def __init__(self, digest: str) -> None:
-        """`digest` covers all that the evaluation depends on."""
+        """`digest` is a hash of everything that the evaluation's episodes depend on."""
         self.path = cache_folder("evaluations") / f"{digest}-v{FORMAT_VERSION}.jsonl"
         self.groups: dict[int, list[Episode]] = {}
+        """The groups that earlier attempts at this evaluation finished, by their number."""
         with contextlib.suppress(OSError), self.path.open("rb") as file:
             for line in file:
                 with contextlib.suppress(ValueError):  # a kill cut it short
@@ -25,7 +28,7 @@ class Journal:
                     self.groups[episodes[0].group] = episodes
 
     def add(self, group: Sequence[Episode]) -> None:
-        """One with an outage is left out, and so is played again."""
+        """Record a group, unless it had an outage: such a group is rolled out again on resuming."""
         if len(scored(group)) < len(group):
             return
         try:
@@ -36,5 +39,6 @@ class Journal:
             log.warning("Cannot write %s (%s), so this evaluation would not resume.", self.path, error.strerror)
 
     def discard(self) -> None:
+        """Delete the file, once the evaluation is over."""
         with contextlib.suppress(OSError):
             self.path.unlink()

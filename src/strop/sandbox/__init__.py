@@ -1,1 +1,1 @@
-"""Where a policy's code runs. Start with `sandbox.py`."""
+"""Sandboxes for the code that a policy writes: bubblewrap, SandboxFusion or none. `sandbox.py` has the interface."""

@@ -13,34 +13,45 @@ CHANGES_NOTE = "changes"
 """The episode's note that has, as JSON, the new text of each changed file, and null for a deleted one."""
 
 Files = dict[str, bytes]
+"""Contents by path, relative to the workspace."""
 
 _MAX_BYTES = 64 * 2**20
 _IGNORED = {".git", "__pycache__", ".pytest_cache"}
 _MAX_CHANGES_CHARS = 4 * 2**20
-# Small files first, so that a stray large one does not crowd out a fix.
-_CHANGES = f"""
+# Runs in the sandbox. It takes small files first, so that a stray large one does not crowd out a fix.
+_FIND_CHANGES = f"""
 import hashlib, json, os, sys
-before, paths, changes, left_out, room = json.load(sys.stdin), [], {{}}, [], {_MAX_CHANGES_CHARS}
+hashes_before = json.load(sys.stdin)
+paths = []
 for folder, folders, names in os.walk("."):
     folders[:] = set(folders) - {_IGNORED}
     paths += filter(os.path.isfile, (os.path.normpath(os.path.join(folder, name)) for name in names))
+changes, left_out = {{}}, []
+room = {_MAX_CHANGES_CHARS}
 for path in sorted(paths, key=os.path.getsize):
-    known = before.pop(path, None)
+    hash_before = hashes_before.pop(path, None)
     try:
         with open(path, "rb") as file:
             data = file.read({_MAX_BYTES})
-        if known != hashlib.sha256(data).hexdigest():
-            if (size := len(json.dumps([path, text := data[: room + 1].decode(errors="surrogateescape")]))) > room:
-                raise OSError
-            changes[path], room = text, room - size
     except OSError:
         left_out.append(path)
-print(json.dumps([changes | dict.fromkeys(before), left_out[:20]], sort_keys=True))
+        continue
+    if hash_before == hashlib.sha256(data).hexdigest():
+        continue
+    text = data[: room + 1].decode(errors="surrogateescape")
+    size = len(json.dumps([path, text]))
+    if size > room:
+        left_out.append(path)
+    else:
+        changes[path] = text
+        room -= size
+deleted = dict.fromkeys(hashes_before)
+print(json.dumps([changes | deleted, left_out[:20]], sort_keys=True))
 """
 
 
 def files_of(row: dict[str, Any], field: str | None) -> Files:
-    """The field maps paths to text, or names a folder."""
+    """Return the files that a row's workspace starts with. Its `field` maps paths to text, or names a folder."""
     given = row.get(field) if field else None
     if isinstance(given, str) and given.lstrip().startswith("{"):  # a CSV cell
         try:
@@ -50,16 +61,17 @@ def files_of(row: dict[str, Any], field: str | None) -> Files:
     if not given:
         return {}
     if isinstance(given, str):
-        return _in_folder(Path(given).expanduser().resolve())
+        return _read_folder(Path(given).expanduser().resolve())
     if not isinstance(given, dict) or not all(isinstance(text, str) for text in given.values()):
         raise InputError(
             f"the field {field!r} must map paths to text, or name a folder, not {shorten(repr(given), 60)}. "
             "If it is something else, set `sandbox.files_field: null`."
         )
-    return {inside(path): text.encode(errors="replace") for path, text in given.items()}
+    return {_workspace_path(path): text.encode(errors="replace") for path, text in given.items()}
 
 
-def inside(path: str) -> str:
+def _workspace_path(path: str) -> str:
+    """Return the path in its normal form, or raise an InputError if it leads out of the workspace."""
     plain = PurePosixPath(path)
     if plain.is_absolute() or ".." in plain.parts or not plain.parts or "\0" in path:
         raise InputError(f"{path!r} is not a path inside the workspace")
@@ -67,7 +79,7 @@ def inside(path: str) -> str:
 
 
 @functools.lru_cache(maxsize=16)
-def _in_folder(folder: Path) -> Files:
+def _read_folder(folder: Path) -> Files:
     if not folder.is_dir():
         raise InputError(f"there is no folder {shorten(str(folder))} to fill the workspace from")
     paths = [
@@ -81,17 +93,24 @@ def _in_folder(folder: Path) -> Files:
 
 
 async def changes_in(sandbox: Sandbox, files: Files) -> dict[str, str]:
-    """As an episode's notes."""
+    """Compare a workspace with the files that it started with, and return the differences as an episode's notes."""
     hashes = {path: hashlib.sha256(data).hexdigest() for path, data in files.items()}
     try:
-        changes, left_out = json.loads(await sandbox.output_of(_CHANGES, json.dumps(hashes)))
+        changes, left_out = json.loads(await sandbox.output_of(_FIND_CHANGES, json.dumps(hashes)))
     except FileError as error:  # the policy's doing
         changes, left_out = {}, [f"all, since {error}"]
-    return {CHANGES_NOTE: json.dumps(changes)} | ({f"{CHANGES_NOTE}_left_out": ", ".join(left_out)} if left_out else {})
+    notes = {CHANGES_NOTE: json.dumps(changes)}
+    if left_out:
+        notes[f"{CHANGES_NOTE}_left_out"] = ", ".join(left_out)
+    return notes
 
 
 def with_changes(files: Files, changes: str) -> Files:
-    changed = files | {
-        inside(path): text and text.encode(errors="surrogateescape") for path, text in json.loads(changes).items()
-    }
-    return {path: data or b"" for path, data in changed.items() if data is not None}
+    """Return the files as an episode left them, given its note `changes`."""
+    changed = dict(files)
+    for path, text in json.loads(changes).items():
+        if text is None:
+            changed.pop(_workspace_path(path), None)
+        else:
+            changed[_workspace_path(path)] = text.encode(errors="surrogateescape")
+    return changed

@@ -1,4 +1,4 @@
-"""A sandbox on a SandboxFusion server. The server keeps nothing, so a workspace travels with every call."""
+"""The client of a SandboxFusion server, or of any other with its `/run_code` route."""
 
 import base64
 import inspect
@@ -35,27 +35,39 @@ class _Response(Answer):
 
 
 class FusionSandbox(Sandbox):
+    """A sandbox on a SandboxFusion server. The server keeps nothing, so a workspace travels with every call."""
+
     def __init__(self, http: Http, url: str, headers: dict[str, str], keeps_files: bool) -> None:
-        self._http, self._url, self._headers = http, route(url, "/run_code"), headers
+        self._http = http
+        self._url = route(url, "/run_code")
+        self._headers = headers
         self._state: dict[str, str] | None = {} if keeps_files else None
+        """The workspace's archive in base64, under its file name. It is None if no files are kept."""
 
     async def run(self, program: Program) -> Execution:
         limits = {"run_timeout": program.timeout_s, "memory_limit_MB": program.max_memory_mb}
-        body = {"stdin": program.stdin, **limits, **self._code(program)}
+        body = {"stdin": program.stdin, **limits, **self._code_fields(program)}
         answer = await self._http.ask(self._url, body, timeout_s=program.timeout_s + GRACE_S, headers=self._headers)
         response = _Response.of(self._url, answer)
-        if response.status == "SandboxError" or not (result := response.run_result) or result.status == "Error":
+        result = response.run_result
+        if response.status == "SandboxError" or not result or result.status == "Error":
             raise Outage(f"{self._url} could not run the code: {shorten(response.message or repr(answer))}")
-        out, errors, most = result.stdout or "", result.stderr or "", program.max_output_bytes
-        limit: Limit | None = "time" if result.status == "TimeLimitExceeded" else None
-        limit = "output" if len(out) + len(errors) > most else limit
-        if self._state is not None:
-            self._state = response.files or self._state
-            limit = limit or (None if response.files else "disk")  # a server leaves out a file that is too large
+        stdout, stderr = result.stdout or "", result.stderr or ""
+        max_chars = program.max_output_bytes
+        limit: Limit | None = None
+        if len(stdout) + len(stderr) > max_chars:
+            limit = "output"
+        elif result.status == "TimeLimitExceeded":
+            limit = "time"
+        elif self._state is not None and not response.files:  # a server leaves out a file that is too large
+            limit = "disk"
+        if self._state is not None and response.files:
+            self._state = response.files
         exit_code = -9 if result.return_code is None else result.return_code
-        return Execution(out[:most], errors[:most], exit_code, limit, result.execution_time or 0.0)
+        return Execution(stdout[:max_chars], stderr[:max_chars], exit_code, limit, result.execution_time or 0.0)
 
-    def _code(self, program: Program) -> dict[str, Any]:
+    def _code_fields(self, program: Program) -> dict[str, Any]:
+        """Return the request's code and files. To keep files, a script unpacks them first and packs them after."""
         code = program.code
         if program.language == "python":
             code = f"{inspect.getsource(cell)}\nsys.exit(execute({code!r}, new_main(), {program.echo}))"

@@ -1,4 +1,4 @@
-"""A sandbox on this machine: a warm interpreter, the guest, that forks for each program."""
+"""Sandboxes on this machine. Each is a warm interpreter, `guest/supervisor.py`, that forks for every program."""
 
 import asyncio
 import contextlib
@@ -38,68 +38,89 @@ _CHOICES = """Choose one:
 
 @dataclass(frozen=True)
 class Launcher:
+    """The command that starts a sandbox's supervisor on this machine, under bubblewrap or unisolated."""
+
     command: list[str]
     environment: dict[str, str]
 
     @classmethod
     def that_works(cls, settings: SandboxSettings) -> "Launcher":
-        is_isolated, problem = settings.use == "bubblewrap", "bubblewrap is not installed"
+        """Return the first launcher that runs a trial program, or raise an InputError that names the alternatives."""
+        is_isolated = settings.use == "bubblewrap"
         options = settings.model_dump(include={"preload", "max_processes", "max_disk_mb"})
         options["writable"] = bubblewrap.WRITABLE if is_isolated else None
-        place = bubblewrap.GUEST_FOLDER if is_isolated else str(Path(__file__).parent)
-        libraries = {name: os.environ[name] for name in ["LD_LIBRARY_PATH"] if name in os.environ}
+        code_folder = bubblewrap.CODE_FOLDER if is_isolated else str(Path(__file__).parent)
+        supervisor = [sys.executable, "-c", _MAIN, code_folder, json.dumps(options)]
+        environment = dict(_ENVIRONMENT)
+        if "LD_LIBRARY_PATH" in os.environ:
+            environment["LD_LIBRARY_PATH"] = os.environ["LD_LIBRARY_PATH"]
+        problem = "bubblewrap is not installed"
         for prefix in bubblewrap.launchers(settings.read_only) if is_isolated else [[]]:
-            launcher = cls([*prefix, sys.executable, "-c", _MAIN, place, json.dumps(options)], _ENVIRONMENT | libraries)
-            if not (problem := launcher._problem()):
+            launcher = cls([*prefix, *supervisor], environment)
+            problem = launcher._problem()
+            if not problem:
                 return launcher
         if problem.startswith("sandbox.preload") or not is_isolated:
             raise InputError(problem)
         raise InputError(f"sandbox: the model's code cannot be isolated here ({problem}). {_CHOICES}")
 
     def _problem(self) -> str:
+        """Run the trial program, and return what went wrong, or an empty string."""
         ours, theirs = socket.socketpair()
+        # Our socket is closed before the process is waited for, since that is what ends it.
         with ours, self.start(theirs, subprocess.PIPE) as process, contextlib.closing(ours):
             ours.settimeout(_TRIAL.timeout_s + GRACE_S)
             with contextlib.suppress(OSError, ValueError), ours.makefile("rb") as answers:
-                ours.sendall(_order(_TRIAL))
-                done = _execution(answers.readline())[0]
-                return "" if done.ok else f"Python does not start in it: {done.last_error or done.limit}"
+                ours.sendall(_encode_request(_TRIAL))
+                execution, _ = _decode_answer(answers.readline())
+                return "" if execution.ok else f"Python does not start in it: {execution.last_error or execution.limit}"
             ours.close()
             _reap(process)
-            said = process.stderr.read().decode(errors="replace") if process.stderr else ""
-            return shorten(said.strip().rpartition("\n")[2], 300) or "it did not start"
+            stderr = process.stderr.read().decode(errors="replace") if process.stderr else ""
+            return shorten(stderr.strip().rpartition("\n")[2], 300) or "it did not start"
 
-    def start(self, channel: socket.socket, errors: int = subprocess.DEVNULL) -> "subprocess.Popen[bytes]":
+    def start(self, channel: socket.socket, stderr: int = subprocess.DEVNULL) -> "subprocess.Popen[bytes]":
+        """Start a supervisor that talks over `channel`, and close our copy of that socket."""
         with channel:
-            # A session of its own has no terminal, which a program could otherwise type into.
-            options = {"env": self.environment, "cwd": "/", "start_new_session": True}
-            return subprocess.Popen(self.command, stdin=channel, stdout=subprocess.DEVNULL, stderr=errors, **options)  # type: ignore[call-overload,no-any-return]
+            return subprocess.Popen(
+                self.command,
+                stdin=channel.fileno(),
+                stdout=subprocess.DEVNULL,
+                stderr=stderr,
+                env=self.environment,
+                cwd="/",
+                start_new_session=True,  # so that it has no terminal, which a program could type into
+            )
 
 
 class LocalSandbox(Sandbox):
-    """It starts with its first program. The guest ends, with all that it started, when our end of the socket closes."""
+    """A sandbox on this machine, whose supervisor starts with the first program.
+
+    The supervisor ends, with all that it started, when our end of its socket closes.
+    """
 
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._process: subprocess.Popen[bytes] | None = None
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        self._is_ready = self.is_clean = True
+        self._is_ready = True
+        self.is_clean = True
 
     async def run(self, program: Program) -> Execution:
         if not self._is_ready:
             raise Outage("the sandbox was lost in an earlier call")
-        self._is_ready = self.is_clean = False
+        self._is_ready = self.is_clean = False  # they stay so if this call fails or is cancelled
         try:
             async with asyncio.timeout(program.timeout_s + GRACE_S):
                 reader, writer = self._streams or await self._start()
-                writer.write(_order(program))
-                done, self.is_clean = _execution(await reader.readline())
+                writer.write(_encode_request(program))
+                execution, self.is_clean = _decode_answer(await reader.readline())
         except TimeoutError:
             raise Outage("the sandbox has stalled") from None
         except (OSError, ValueError) as error:
             raise Outage(f"the sandbox has failed: {error if isinstance(error, OSError) else 'it ended'}") from None
         self._is_ready = True
-        return done
+        return execution
 
     async def _start(self) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
         ours, theirs = socket.socketpair()
@@ -110,22 +131,25 @@ class LocalSandbox(Sandbox):
     async def aclose(self) -> None:
         self._is_ready = self.is_clean = False
         if self._streams:
-            self._streams[1].transport.abort()
+            _, writer = self._streams
+            writer.transport.abort()
         if self._process:
             await uninterrupted(asyncio.to_thread(_reap, self._process))
 
 
-def _order(program: Program) -> bytes:
+def _encode_request(program: Program) -> bytes:
     return json.dumps(vars(program)).encode() + b"\n"
 
 
-def _execution(line: bytes) -> tuple[Execution, bool]:
+def _decode_answer(line: bytes) -> tuple[Execution, bool]:
+    """Return a program's execution, and whether it has left the sandbox clean."""
     answer = json.loads(line)
     is_clean = answer.pop("is_clean")
     return Execution(**answer), is_clean
 
 
 def _reap(process: "subprocess.Popen[bytes]") -> None:
+    """Wait for a supervisor whose socket has been closed, and kill it if it does not end."""
     try:
         process.wait(5)
     except subprocess.TimeoutExpired:

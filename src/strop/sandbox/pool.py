@@ -1,4 +1,4 @@
-"""Hands out sandboxes: warm ones for single programs, and workspaces that last for an episode."""
+"""The pool of sandboxes that tools and rewards draw on."""
 
 import asyncio
 import contextlib
@@ -13,9 +13,12 @@ from strop.services.http import Http, bearer
 
 
 class Sandboxes:
+    """Hands out sandboxes: warm ones for single programs, and workspaces that last for an episode."""
+
     def __init__(self, settings: SandboxSettings, http: Http) -> None:
         self.settings = settings
         self._new: Callable[[bool], Sandbox]
+        """Makes a sandbox. The argument says whether its files must last from one program to the next."""
         if url := settings.url:
             headers = bearer(settings.api_key_env)
             self._new = lambda keeps_files: FusionSandbox(http, url, headers, keeps_files)
@@ -26,7 +29,10 @@ class Sandboxes:
         self._workspaces = asyncio.Semaphore(settings.max_workspaces)
 
     async def run(self, program: Program) -> Execution:
-        """Where no earlier program has left a trace. Discarding a sandbox that has any is surer than cleaning it."""
+        """Run one program in a sandbox where no earlier program has left a trace.
+
+        The sandbox is used again only if this one leaves none either: discarding it is surer than cleaning it.
+        """
         sandbox = self._warm.pop() if self._warm else self._new(False)
         try:
             return await sandbox.run(program)
@@ -37,16 +43,23 @@ class Sandboxes:
                 await sandbox.aclose()
 
     def fresh(self) -> contextlib.aclosing[Sandbox]:
+        """Return a new sandbox that keeps its files until the `async with` block ends."""
         return contextlib.aclosing(self._new(True))
 
     @contextlib.asynccontextmanager
     async def workspace(self) -> AsyncIterator[Sandbox]:
+        """Yield a new sandbox for an episode, waiting while `max_workspaces` are in use."""
         async with self._workspaces, self.fresh() as sandbox:
             yield sandbox
 
     async def check(self) -> None:
-        if (done := await self.run(Program("6 * 7", echo=True, timeout_s=10))).stdout.strip() != "42":
-            raise Outage(f"the sandbox does not run Python: {done.last_error or done.limit or repr(done.stdout)}")
+        """Raise an Outage unless a sandbox runs Python."""
+        execution = await self.run(Program("6 * 7", echo=True, timeout_s=10))
+        if execution.stdout.strip() != "42":
+            cause = execution.last_error or execution.limit or repr(execution.stdout)
+            raise Outage(f"the sandbox does not run Python: {cause}")
 
     async def aclose(self) -> None:
-        await asyncio.gather(*(self._warm.pop().aclose() for _ in list(self._warm)))
+        """Close the warm sandboxes."""
+        warm, self._warm = self._warm, []
+        await asyncio.gather(*(sandbox.aclose() for sandbox in warm))

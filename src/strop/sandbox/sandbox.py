@@ -1,4 +1,4 @@
-"""The Sandbox seam: run a program, read a file, write a file."""
+"""The sandbox interface: run a program, read a file, write files."""
 
 import abc
 import base64
@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Literal
 
 Limit = Literal["time", "memory", "output", "processes", "disk"]
+"""The limits at which a program is stopped."""
 
 GRACE_S = 30.0
-"""A sandbox keeps a program's time itself. If it is silent for this much longer, it has stalled."""
+"""A sandbox enforces a program's time limit itself. If it is silent for this much longer, it has stalled."""
 MAX_FILE_BYTES = 40 * 2**20
 
 _WRITE = """
@@ -34,13 +35,15 @@ with open(path, "rb") as file:
 
 @dataclass(frozen=True)
 class Program:
+    """Code to run in a sandbox, with its input and its limits."""
+
     code: str
     language: Literal["python", "bash"] = "python"
     stdin: str = ""
     echo: bool = False
-    """Print the value of a last line that is an expression."""
+    """Whether to print the value of a last line that is an expression, as a notebook does."""
     keep_state: bool = False
-    """Run in the sandbox's Python kernel, whose variables last."""
+    """Whether to run in the sandbox's Python kernel, whose variables last from one program to the next."""
     timeout_s: float = 30.0
     max_memory_mb: int = 1024
     max_output_bytes: int = 2**20
@@ -48,13 +51,16 @@ class Program:
 
 @dataclass(frozen=True)
 class Execution:
+    """What a program printed, and how it ended."""
+
     stdout: str
     stderr: str
     exit_code: int
-    """Negative for a signal."""
+    """The exit status, or minus the number of the signal that ended the program."""
     stopped_by: Limit | None = None
     seconds: float = 0.0
     state_lost: bool = False
+    """Whether the Python kernel died during this program, and its variables with it."""
 
     @property
     def ok(self) -> bool:
@@ -62,48 +68,65 @@ class Execution:
 
     @property
     def limit(self) -> Limit | None:
-        """Also where a program was refused memory, and ended by itself."""
-        refused = self.exit_code and re.match(r"[\w.]*MemoryError\b", self.last_error)
-        return self.stopped_by or ("memory" if refused else None)
+        """The limit that was reached, which includes a program that was refused memory and ended by itself."""
+        if self.stopped_by:
+            return self.stopped_by
+        if self.exit_code and re.match(r"[\w.]*MemoryError\b", self.last_error):
+            return "memory"
+        return None
 
     @property
     def last_error(self) -> str:
+        """The last line of standard error, which for Python names the exception."""
         return self.stderr.rstrip().rpartition("\n")[2]
 
 
 class FileError(Exception):
-    """A file cannot be read or written. That is no fault of the sandbox."""
+    """A file in a sandbox cannot be read or written. That is no fault of the sandbox, and so no outage."""
 
 
 class Sandbox(abc.ABC):
-    """Files last until it is closed, and processes until their program ends. Its own failures raise Outage."""
+    """An isolated place in which programs run one at a time. An implementation provides `run` and `aclose`.
+
+    Files last until it is closed, and processes until their program ends. A failure of the sandbox raises an Outage.
+    """
 
     is_clean = False
     """Whether nothing is left of earlier programs, so that it can serve someone else."""
 
     @abc.abstractmethod
-    async def run(self, program: Program) -> Execution: ...
+    async def run(self, program: Program) -> Execution:
+        """Run a program until it ends or reaches a limit. Neither that nor its failure raises."""
 
     @abc.abstractmethod
-    async def aclose(self) -> None: ...
+    async def aclose(self) -> None:
+        """End the sandbox's processes and discard its files."""
 
     # Files go through `run`, so that a path or a link is followed only inside, and under a program's limits.
     async def read(self, path: str) -> bytes:
+        """Return a file's contents, or raise a FileError."""
         try:
             return base64.b64decode(await self.output_of(_READ, path))
         except ValueError:
             raise FileError(f"{path} cannot be read") from None
 
     async def write(self, files: Mapping[str, bytes]) -> None:
-        await self.output_of(_WRITE, json.dumps({path: base64.b64encode(files[path]).decode() for path in files}))
+        """Write files by path, making their folders, or raise a FileError. One that starts with `#!` is executable."""
+        encoded = {path: base64.b64encode(data).decode() for path, data in files.items()}
+        await self.output_of(_WRITE, json.dumps(encoded))
 
     async def output_of(self, code: str, stdin: str) -> str:
-        """Of a script of our own, which must not import the policy's files."""
+        """Run one of strop's own Python scripts and return what it printed, or raise a FileError.
+
+        The workspace is left off the import path, so that the policy's files cannot stand in for a module.
+        """
         script = f"import sys; sys.path[:] = filter(None, sys.path[1:])\n{code}"
         memory_mb = 512 + 8 * len(stdin) // 2**20
         program = Program(script, stdin=stdin, max_memory_mb=memory_mb, max_output_bytes=MAX_FILE_BYTES * 4 // 3)
-        if (done := await self.run(program)).limit:
-            raise FileError({"time": "it took too long", "disk": "the disk is full"}.get(done.limit, "it is too large"))
-        if not done.ok:
-            raise FileError(done.last_error)
-        return done.stdout
+        execution = await self.run(program)
+        if execution.limit:
+            causes = {"time": "it took too long", "disk": "the disk is full"}
+            raise FileError(causes.get(execution.limit, "it is too large"))
+        if not execution.ok:
+            raise FileError(execution.last_error)
+        return execution.stdout

@@ -1,1 +1,1 @@
-"""What tools and rewards both stand on: sandboxes, HTTP, databases and search indexes."""
+"""What tools, rewards and servers build on: an HTTP client and server, SQLite queries and search indexes."""

@@ -1,4 +1,4 @@
-"""A model behind an OpenAI-compatible API, for judges and simulated users."""
+"""A client for a model behind an OpenAI-compatible API, for LLM judges and simulated users."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,19 @@ from strop.settings import Settings
 
 
 class ApiSettings(Settings):
+    """The keys that say how to reach a model behind an OpenAI-compatible API, and how it samples."""
+
     url: Url
+    """The address of the OpenAI-compatible API, such as `http://127.0.0.1:8000/v1`."""
     model: str
+    """The name by which the server knows the model."""
     api_key_env: str | None = None
+    """The environment variable that holds the API key. The key itself is never written in a recipe, which is stored
+    with the run."""
     temperature: NonNegativeFloat = 0.0
+    """The temperature at which the model samples its reply."""
     max_tokens: PositiveInt = 1024
+    """The most tokens that the model may write in one reply. A reply that is cut short is an outage."""
 
 
 class _Message(Answer):
@@ -32,16 +40,21 @@ class _Completion(Answer):
 
 
 class RemoteModel:
+    """A model that is asked through a server's `/chat/completions`."""
+
     def __init__(self, settings: ApiSettings, http: Http, timeout_s: float) -> None:
-        self._url, self._headers = route(settings.url, "/chat/completions"), bearer(settings.api_key_env)
+        self._url = route(settings.url, "/chat/completions")
+        self._headers = bearer(settings.api_key_env)
         self._options = settings.model_dump(include={"model", "temperature", "max_tokens"})
-        self._http, self._timeout_s = http, timeout_s
+        self._http = http
+        self._timeout_s = timeout_s
 
     async def reply(self, messages: Sequence[Message]) -> str:
-        """Without its reasoning."""
+        """Return the model's reply to the messages, without any `<think>` block."""
         body = {"messages": list(messages), **self._options}
         answer = await self._http.ask(self._url, body, timeout_s=self._timeout_s, headers=self._headers)
-        if (choice := _Completion.of(self._url, answer).choices[0]).finish_reason == "length":
+        choice = _Completion.of(self._url, answer).choices[0]
+        if choice.finish_reason == "length":
             raise Outage(f"{self._url} was cut short by `max_tokens`")
         text = choice.message.content or ""
         return text.rpartition("</think>")[2].partition("<think>")[0].strip()

@@ -1,4 +1,4 @@
-"""JSON over HTTP. A service that is down, stalls or talks nonsense is an outage, never an answer."""
+"""An HTTP client for JSON services. One that is down, stalls or talks nonsense is an outage, never an answer."""
 
 import asyncio
 import contextlib
@@ -8,11 +8,12 @@ import os
 import random
 import time
 import urllib.request
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import TYPE_CHECKING, Annotated, Any, Self
 from urllib.parse import urlsplit
 
 import pydantic
+import tenacity
 
 from strop.errors import InputError, Outage, shorten
 
@@ -27,7 +28,7 @@ _PATIENCE_S = 3600.0
 _MAX_BYTES = 64 * 2**20
 
 
-def _checked(url: str) -> str:
+def _checked_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
         raise ValueError(f"{url!r} is not a URL such as http://127.0.0.1:8000")
@@ -36,34 +37,41 @@ def _checked(url: str) -> str:
     return url.rstrip("/")
 
 
-Url = Annotated[str, pydantic.AfterValidator(_checked)]
+Url = Annotated[str, pydantic.AfterValidator(_checked_url)]
+"""The type of a recipe key that holds a service's address."""
 
 
 def route(url: str, path: str) -> str:
-    """People give a server's address with or without its route."""
+    """Return the URL that ends in `path`, whether or not the user gave the server's address with it."""
     return url.removesuffix(path) + path
 
 
 def secret(variable: str) -> str:
-    """Recipes name a variable and not the key, since they are stored with the run."""
-    if not (value := os.environ.get(variable, "").strip()):
+    """Return the API key in an environment variable. Recipes hold only its name, since they are stored with runs."""
+    value = os.environ.get(variable, "").strip()
+    if not value:
         raise InputError(f"the environment variable {variable}, which should hold an API key, is not set")
     return value
 
 
 def bearer(variable: str | None) -> dict[str, str]:
+    """Return the headers that send the API key in this environment variable, or none without a variable."""
     return {"Authorization": f"Bearer {secret(variable)}"} if variable else {}
 
 
 class Refused(Outage):
-    """The service answered, with an error."""
+    """The service answered, but with an HTTP error status."""
 
-    def __init__(self, url: str, status: int, text: str) -> None:
+    def __init__(self, url: str, status: int, text: str, retry_after_s: float = 1.0) -> None:
         super().__init__(f"{url} answered {status}: {shorten(text)}")
-        self.status, self.text = status, text
+        self.status = status
+        self.text = text
+        self.retry_after_s = retry_after_s
 
 
 class Http:
+    """An HTTP client for JSON services, with retries. It keeps its connections until it is closed."""
+
     def __init__(self) -> None:
         self._session: aiohttp.ClientSession | None = None
 
@@ -85,42 +93,35 @@ class Http:
         is_json: bool = True,
         slot: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext,
     ) -> Any:
-        """A POST, or without `body` a GET. What is not `repeatable` is sent again only if it cannot have run.
+        """POST `body`, or without one GET, and return the JSON answer (None unless `is_json`), or raise an Outage.
 
-        `slot` is held for each try, and not while the service says that it is busy.
+        A request is tried three times if it fails in transit or with a 5xx status, but never again after a timeout. One
+        that is not `repeatable` is sent again only if it cannot have run. A 429 is waited out for up to an hour.
+        `timeout_s` and `slot` apply to each attempt, so the slot is free while the service says that it is busy.
         """
         import aiohttp
 
-        # A connection that was kept may just have been closed, which would look like a request that was lost.
-        headers = {**(headers or {}), **({} if repeatable else {"Connection": "close"})}
-        failures, started, method = 0, time.monotonic(), method or ("GET" if body is None else "POST")
-        while True:
-            try:
-                async with slot(), asyncio.timeout(timeout_s):
-                    status, wait_s, data = await self._send(method, url, body, headers, query)
-            except TimeoutError:
-                raise Outage(f"{url} gave no answer within {timeout_s:g} s") from None
-            except aiohttp.ClientError as error:
-                failure = Outage(f"{url} cannot be reached: {shorten(str(error) or type(error).__name__)}")
-                again = repeatable or isinstance(error, aiohttp.ClientConnectorError)
-            else:
-                if 200 <= status < 300:
-                    return _parsed(url, data) if is_json else None
-                if status == 429 and (waited_s := time.monotonic() - started + wait_s) < _PATIENCE_S:
-                    if waited_s > 60:
-                        log.warning(
-                            "%s has been too busy for a request for over a minute. It is being waited for.", url
-                        )
-                    await asyncio.sleep(wait_s * random.uniform(1, 1.5))
-                    continue
-                failure, again = Refused(url, status, data.decode(errors="replace")), repeatable and status >= 500
-            if not again or (failures := failures + 1) == _ATTEMPTS:
-                raise failure
-            await asyncio.sleep(0.1 * 3**failures * random.random())
+        method = method or ("GET" if body is None else "POST")
+        request_headers = dict(headers or {})
+        if not repeatable:
+            # A connection that was kept may just have been closed, which would look like a request that was lost.
+            request_headers["Connection"] = "close"
+
+        async def attempt() -> bytes:
+            async with slot(), asyncio.timeout(timeout_s):
+                return await self._send(method, url, body, request_headers, query)
+
+        try:
+            data = await _with_retries(attempt, url, repeatable)
+        except TimeoutError:
+            raise Outage(f"{url} gave no answer within {timeout_s:g} s") from None
+        except aiohttp.ClientError as error:
+            raise Outage(f"{url} cannot be reached: {shorten(str(error) or type(error).__name__)}") from None
+        return _parse_json(url, data) if is_json else None
 
     async def _send(
         self, method: str, url: str, body: Any, headers: Mapping[str, str], query: Mapping[str, str | int] | None
-    ) -> tuple[int, float, bytes]:
+    ) -> bytes:
         import aiohttp
 
         if not self._session:
@@ -135,18 +136,74 @@ class Http:
                 data += chunk
                 if len(data) > _MAX_BYTES:
                     raise Outage(f"{url} sent more than {_MAX_BYTES // 2**20} MB")
-            wait = response.headers.get("Retry-After", "")
-            return response.status, max(float(wait), 0.1) if wait.isdecimal() else 1.0, bytes(data)
+        if 200 <= response.status < 300:
+            return bytes(data)
+        retry_after = response.headers.get("Retry-After", "")
+        retry_after_s = max(float(retry_after), 0.1) if retry_after.isdecimal() else 1.0
+        raise Refused(url, response.status, data.decode(errors="replace"), retry_after_s)
+
+
+async def _with_retries(attempt: Callable[[], Awaitable[bytes]], url: str, repeatable: bool) -> bytes:
+    # The first attempt bypasses tenacity, which costs nearly as much CPU time as a whole request on loopback.
+    started = time.monotonic()
+    try:
+        return await attempt()
+    except Exception as error:
+        first_failure = [error]
+
+    async def replay_or_attempt() -> bytes:
+        if first_failure:  # the policies must count it, and wait after it
+            raise first_failure.pop()
+        return await attempt()
+
+    return await _retrying_failures(repeatable)(_waiting_while_busy(url, started), replay_or_attempt)
+
+
+def _retrying_failures(repeatable: bool) -> tenacity.AsyncRetrying:
+    """Return the retry policy for broken connections and 5xx statuses. It waits up to 0.3 s, then up to 0.9 s."""
+    import aiohttp
+
+    def is_worth_retrying(error: BaseException) -> bool:
+        if isinstance(error, TimeoutError):
+            return False
+        if isinstance(error, Refused):
+            return repeatable and error.status >= 500
+        return isinstance(error, aiohttp.ClientError if repeatable else aiohttp.ClientConnectorError)
+
+    return tenacity.AsyncRetrying(
+        retry=tenacity.retry_if_exception(is_worth_retrying),
+        stop=tenacity.stop_after_attempt(_ATTEMPTS),
+        wait=tenacity.wait_random_exponential(multiplier=0.3, exp_base=3),
+        reraise=True,
+    )
+
+
+def _waiting_while_busy(url: str, started: float) -> tenacity.AsyncRetrying:
+    """Return the retry policy for the status 429, which follows Retry-After and uses up none of the attempts."""
+
+    def is_busy(error: BaseException) -> bool:
+        if not (isinstance(error, Refused) and error.status == 429):
+            return False
+        return time.monotonic() - started + error.retry_after_s < _PATIENCE_S
+
+    def wait_s(state: tenacity.RetryCallState) -> float:
+        refusal = state.outcome and state.outcome.exception()
+        assert isinstance(refusal, Refused)
+        if time.monotonic() - started + refusal.retry_after_s > 60:
+            log.warning("%s has been too busy for a request for over a minute. It is being waited for.", url)
+        return refusal.retry_after_s * random.uniform(1, 1.5)
+
+    return tenacity.AsyncRetrying(retry=tenacity.retry_if_exception(is_busy), wait=wait_s)
 
 
 def _proxy(url: str) -> str | None:
-    """Plain HTTP stays inside a cluster, where a proxy for the internet would only be in the way."""
+    """Return the proxy for an HTTPS URL. Plain HTTP stays inside a cluster, where a proxy would be in the way."""
     if not url.startswith("https:") or urllib.request.proxy_bypass(urlsplit(url).netloc):
         return None
     return urllib.request.getproxies().get("https")
 
 
-def _parsed(url: str, data: bytes) -> Any:
+def _parse_json(url: str, data: bytes) -> Any:
     try:
         return json.loads(data)
     except (ValueError, RecursionError):
@@ -154,10 +211,11 @@ def _parsed(url: str, data: bytes) -> Any:
 
 
 class Answer(pydantic.BaseModel):
-    """The part of a service's answer that we read."""
+    """The base of a model of a service's JSON response. It declares only the fields that strop reads."""
 
     @classmethod
     def of(cls, url: str, value: Any) -> Self:
+        """Validate the JSON that `url` sent, and raise an Outage if it has another shape."""
         try:
             return cls.model_validate(value)
         except pydantic.ValidationError:

@@ -1,1 +1,1 @@
-"""Users' code: finding it, and running it in processes that can be killed."""
+"""Loads the user's code, and runs it under limits: in worker processes that can be killed, or in the trainer."""

@@ -7,46 +7,55 @@ import os
 import pickle
 import resource
 import signal
+import socket
 import struct
 import sys
 import time
 from dataclasses import replace
+from io import BufferedIOBase
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
-from strop.workers.host import Host, Interrupted, Job, Outcome
+from strop.workers.host import Interrupted, Job, JobRunner, Outcome
 
 HEADER = struct.Struct("!Q")
+"""The length in bytes that precedes each pickled message, in both directions."""
 
 
-class _Server:
-    def __init__(self, channel: BinaryIO) -> None:
+class _JobServer:
+    """Reads jobs from the channel to the owner, and answers each with its outcome."""
+
+    def __init__(self, channel: BufferedIOBase) -> None:
         self._channel = channel
         self._busy = False
         self._loop: Any = None
         signal.signal(signal.SIGUSR1, self._interrupt)
 
     def serve(self) -> None:
-        sys.path[:], max_memory_mb, modules = self._receive()
+        import_path, environment, max_memory_mb, modules = self._receive()
+        sys.path[:] = import_path
+        os.environ.update(environment)  # the guard's shell drops variables with names such as `db.host`
         try:
             for module in modules:
                 importlib.import_module(module)
-            host = Host(self._receive().load())
+            runner = JobRunner(self._receive().load())
         except BaseException as error:
-            return self._send(Outcome.of_error(error))
+            self._send(Outcome.of_error(error))
+            return
         _limit_memory(max_memory_mb)
         self._send(Outcome("ok"))
         while True:
             job = self._receive()
             started = time.monotonic()
-            self._send(replace(self._run(host, job), seconds=time.monotonic() - started))
+            outcome = self._run(runner, job)
+            self._send(replace(outcome, seconds=time.monotonic() - started))
 
-    def _run(self, host: Host, job: Job) -> Outcome:
+    def _run(self, runner: JobRunner, job: Job) -> Outcome:
         try:
             self._busy = True
-            value = host.start(job)
+            value = runner.start(job)
             if inspect.isawaitable(value):
-                import asyncio
+                import asyncio  # late, since most workers never need it
 
                 self._loop = self._loop or asyncio.new_event_loop()
                 value = self._loop.run_until_complete(value)
@@ -63,9 +72,10 @@ class _Server:
 
     def _receive(self) -> Any:
         header = self._channel.read(HEADER.size)
-        if len(header) < HEADER.size:
+        if len(header) < HEADER.size:  # the owner has gone
             os._exit(0)
-        return pickle.loads(self._channel.read(*HEADER.unpack(header)))
+        [size] = HEADER.unpack(header)
+        return pickle.loads(self._channel.read(size))
 
     def _send(self, outcome: Outcome) -> None:
         data = pickle.dumps(outcome)
@@ -75,29 +85,18 @@ class _Server:
 
 
 def _limit_memory(megabytes: int) -> None:
-    """Caps what calls may add to the memory that the imports took. Only Linux enforces it."""
+    """Cap what calls may add to the memory that the imports took. Only Linux enforces it."""
     with contextlib.suppress(OSError, ValueError):
-        in_use = int(Path("/proc/self/statm").read_text().split()[5]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_DATA, (in_use + megabytes * 2**20,) * 2)
-
-
-def _die_with_owner(lifeline: int, channel: int) -> None:
-    """Forks a guardian that kills our process group when the owner's end of the lifeline closes.
-
-    A thread would not do: code that is stuck in C while holding the interpreter lock would never let it run.
-    """
-    if os.fork() == 0:
-        os.close(channel)
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-    os.close(lifeline)
-    # The owner learns of a crash from the channel's closing, so processes that the user's code starts must not hold it.
-    os.set_inheritable(channel, False)
+        data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+        limit = data_pages * resource.getpagesize() + megabytes * 2**20
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
 def main() -> None:
-    import socket
-
-    channel, lifeline = map(int, sys.argv[1:])
-    _die_with_owner(lifeline, channel)
-    _Server(socket.socket(fileno=channel).makefile("rwb")).serve()  # type: ignore[arg-type]
+    """Serve the owner, whose socket arrives as standard input."""
+    # The owner learns of a crash from the socket's closing, so processes that the user's code starts must not hold it.
+    # They do not inherit the duplicate.
+    channel = socket.socket(fileno=os.dup(0))
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
+    _JobServer(channel.makefile("rwb")).serve()

@@ -1,4 +1,4 @@
-"""Finds the user's functions and classes, and gives them a form that travels to a worker."""
+"""Finds the functions and classes that a recipe names, in a form that can be sent to a worker process."""
 
 import ast
 import functools
@@ -20,25 +20,28 @@ from typing import Any
 from strop.errors import InputError, did_you_mean
 
 NOT_STORED = "<Python object>"
-"""What a stored recipe has as the place of code that cannot be imported."""
+"""Stands in a stored recipe for the file or module of code that cannot be imported."""
 _PACKAGE = str(Path(__file__).parent.parent)
 
 
 @dataclass(frozen=True)
 class SourceFile:
-    """A file's text as it was at start-up, so that editing the file cannot change a run midway."""
+    """A Python file's text as it was at start-up, so that editing the file cannot change a run midway."""
 
     path: str
     text: str
 
     def module(self) -> types.ModuleType:
+        """Return the text as a module. It is executed once in each process."""
         # A name of its own keeps a file called `tools.py` or `math.py` from shadowing anything.
         name = "_strop_user_" + hashlib.sha256(repr(self).encode()).hexdigest()[:16]
         if name not in sys.modules:
-            module = sys.modules[name] = types.ModuleType(name)
+            module = types.ModuleType(name)
+            sys.modules[name] = module
             module.__file__ = self.path
             linecache.cache[self.path] = (len(self.text), None, self.text.splitlines(keepends=True), self.path)
-            if (folder := str(Path(self.path).parent)) not in sys.path:
+            folder = str(Path(self.path).parent)
+            if folder not in sys.path:
                 sys.path.append(folder)
             try:
                 exec(compile(self.text, self.path, "exec"), vars(module))
@@ -50,26 +53,32 @@ class SourceFile:
 
 @dataclass(frozen=True)
 class UserCode:
+    """A picklable reference to one of the user's functions or classes."""
+
     name: str
     home: SourceFile | Callable[..., Any]
+    """The file that defines `name`, or else the object itself."""
 
     def load(self) -> Any:
+        """Return the function or class itself."""
         return getattr(self.home.module(), self.name) if isinstance(self.home, SourceFile) else self.home
 
     def fingerprint(self) -> str:
-        """Changes with the code, though not with its comments, layout or place."""
-        text = (
-            _used_by(self.name, ast.parse(self.home.text)) if isinstance(self.home, SourceFile) else _code_of(self.home)
-        )
+        """Return a label that changes with the code, though not with its comments, layout or path."""
+        if isinstance(self.home, SourceFile):
+            text = _used_by(self.name, ast.parse(self.home.text))
+        else:
+            text = _code_of(self.home)
         return f"{self.name} (code {hashlib.sha256(text.encode()).hexdigest()[:12]})"
 
 
 def _code_of(target: Any) -> str:
-    """As much of a Python object's code and arguments as is the same in every process."""
+    """Return as much of a Python object's code and arguments as is the same in every process."""
     if isinstance(target, functools.partial):
-        arguments = json.dumps([target.args, target.keywords], default=lambda each: type(each).__name__, skipkeys=True)
+        arguments = json.dumps([target.args, target.keywords], default=lambda arg: type(arg).__name__, skipkeys=True)
         return _code_of(target.func) + arguments
-    target = target if inspect.isroutine(target) or inspect.isclass(target) else type(target)
+    if not (inspect.isroutine(target) or inspect.isclass(target)):
+        target = type(target)
     try:
         if target.__module__ != "__main__" and target.__qualname__.isidentifier():
             return _used_by(target.__name__, ast.parse(inspect.getsource(sys.modules[target.__module__])))
@@ -79,19 +88,24 @@ def _code_of(target: Any) -> str:
 
 
 def _used_by(name: str, module: ast.Module) -> str:
-    """The file's code without the functions and classes that `name` does not reach."""
+    """Return the module's code without the functions and classes that `name` does not reach."""
     definitions = ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef
-    wanted, size = {name}, 0
+    reached = {name}
     while True:
-        kept = [node for node in module.body if not isinstance(node, definitions) or node.name in wanted]
-        wanted |= {inner.id for node in kept for inner in ast.walk(node) if isinstance(inner, ast.Name)}
-        if len(wanted) == size:
+        kept = [node for node in module.body if not isinstance(node, definitions) or node.name in reached]
+        mentioned: set[str] = set()
+        for statement in kept:
+            mentioned.update(node.id for node in ast.walk(statement) if isinstance(node, ast.Name))
+        if mentioned <= reached:
             return "\n".join(map(ast.unparse, kept))
-        size = len(wanted)
+        reached |= mentioned
 
 
 def find(use: str | Callable[..., Any], kind: str, built_in: Collection[str] = ()) -> UserCode:
-    """Resolves a recipe's reference to code. For errors, `kind` is its key and `built_in` the other choices."""
+    """Return the code that a recipe's `use` names, or raise an InputError that says what is wrong with it.
+
+    `kind` is the recipe's key and `built_in` are the other choices for it. Both are only for error messages.
+    """
     if callable(use):
         named = getattr(use, "func", use)  # a partial is named after its function
         return UserCode(getattr(named, "__name__", type(use).__name__), use)
@@ -103,39 +117,44 @@ def find(use: str | Callable[..., Any], kind: str, built_in: Collection[str] = (
     if not place:
         hint = f" {did_you_mean(use, built_in)}" if built_in and not use.endswith(".py") else ""
         raise InputError(f"{kind}: {use!r} is not built in.{hint} Your own is written file.py:name.")
-    if place.endswith(".py") and not Path(place).is_file():
+    is_file = place.endswith(".py")
+    if is_file and not Path(place).is_file():
         raise InputError(f"{kind}: there is no file {place}")
     try:
-        is_file = place.endswith(".py")
         source = SourceFile(place, importlib.util.decode_source(Path(place).read_bytes())) if is_file else None
         module = source.module() if source else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise InputError(f"{kind}: {place} does not import:\n{user_traceback(error)}") from None
     if not callable(getattr(module, name, None)):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
-        raise InputError(f"{kind}: {place} has no function or class {name!r}. {did_you_mean(name, own)}")
+        defined = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
+        raise InputError(f"{kind}: {place} has no function or class {name!r}. {did_you_mean(name, defined)}")
     return UserCode(name, source or getattr(module, name))
 
 
 def strings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
-    """Those of a recipe, each after its key."""
+    """Yield every string in a plain recipe, at any depth, as a pair of its nearest key and the string."""
     if isinstance(value, str):
         yield key, value
-    elif isinstance(value, dict | list):
-        for name, each in value.items() if isinstance(value, dict) else ((key, each) for each in value):
-            yield from strings_in(each, name)
+    elif isinstance(value, dict):
+        for name, item in value.items():
+            yield from strings_in(item, name)
+    elif isinstance(value, list):
+        for item in value:
+            yield from strings_in(item, key)
 
 
 def files_named(recipe: dict[str, Any]) -> set[Path]:
+    """Return the Python files that a plain recipe refers to as `file.py:name`."""
     return {Path(value.rpartition(":")[0]) for _, value in strings_in(recipe) if ".py:" in value}
 
 
 def is_async(function: Any) -> bool:
+    """Return whether this is an `async def`, or an object whose `__call__` is one."""
     return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
 
 
 def user_traceback(error: BaseException) -> str:
-    """The traceback from the first frame that is not ours."""
+    """Format the exception's traceback, starting at the first frame that is not strop's."""
     frames = error.__traceback__
     while frames and frames.tb_frame.f_code.co_filename.startswith((_PACKAGE, "<frozen ")):
         frames = frames.tb_next

@@ -1,1 +1,1 @@
-"""What runs inside a sandbox. It has only the standard library, and nothing else of strop."""
+"""The code that runs inside a sandbox. It may import only the standard library, and nothing else of strop."""

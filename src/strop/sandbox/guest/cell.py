@@ -10,19 +10,24 @@ FILE = "<code>"
 
 
 def new_main() -> types.ModuleType:
-    """As `__main__`, so that pickle, and with it multiprocessing, finds what the code defines."""
+    """Install an empty module as `__main__`, where pickle, and so multiprocessing, finds what the code defines."""
     main = sys.modules["__main__"] = types.ModuleType("__main__")
-    sys.path[0], sys.argv[:] = "", [FILE]
-    vars(main).update(exit=sys.exit, quit=sys.exit)  # the usual ones close standard input, also for a kernel
+    sys.path[0] = ""
+    sys.argv[:] = [FILE]
+    vars(main).update(exit=sys.exit, quit=sys.exit)  # the built-in ones would close a kernel's standard input
     return main
 
 
 def execute(source: str, main: types.ModuleType, echo: bool) -> int:
-    """Returns the exit status."""
+    """Run the source in `main`, and return its exit status. A traceback shows only the source's own frames and below.
+
+    With `echo`, the value of a last line that is an expression is printed.
+    """
     linecache.cache[FILE] = (len(source), None, source.splitlines(keepends=True), FILE)
     try:
         tree = ast.parse(source, FILE)
-        last = tree.body.pop() if echo and tree.body and isinstance(tree.body[-1], ast.Expr) else None
+        ends_in_expression = tree.body and isinstance(tree.body[-1], ast.Expr)
+        last = tree.body.pop() if echo and ends_in_expression else None
         exec(compile(tree, FILE, "exec"), vars(main))
         if isinstance(last, ast.Expr):
             value = eval(compile(ast.Expression(last.value), FILE, "eval"), vars(main))

@@ -1,6 +1,6 @@
-"""The guest's main program. It takes programs from its owner, forks for each, and holds them to their limits.
+"""The main program of a local sandbox. It takes programs from its owner, forks for each, and enforces their limits.
 
-In a sandbox it is process 1, which its children can neither signal nor trace, and whose end is the end of them all.
+Under bubblewrap it is process 1, which its children can neither signal nor trace, and whose end is the end of them all.
 """
 
 import atexit
@@ -18,12 +18,12 @@ import time
 from typing import Any
 
 from . import watch
-from .child import PR_SET_CHILD_SUBREAPER, PR_SET_DUMPABLE, Child, Order, prctl
+from .child import PR_SET_CHILD_SUBREAPER, PR_SET_DUMPABLE, Child, Request, prctl
 
-_TICK_S = 0.02
+_CHECK_EVERY_S = 0.02
 _INTERRUPT_S = 1.0
 _MB = 2**20
-_TRACES = (
+_TRACE_FILES = (
     "/etc/hosts",
     "/etc/passwd",
     "/proc/self/limits",
@@ -34,140 +34,181 @@ _TRACES = (
 
 
 class Supervisor:
+    """Runs programs one at a time, each in a forked child or in the Python kernel, and enforces their limits."""
+
     def __init__(self, options: dict[str, Any], folders: list[str], channel: int) -> None:
+        """`folders` are those that programs may write to, and `channel` is the socket to the owner."""
         self._max_processes: int = options["max_processes"]
         self._max_disk: int = options["max_disk_mb"] * _MB
-        self._folders, self._mounts, self._channel = folders, options["writable"] or [], channel
+        self._folders = folders
+        self._mounts = options["writable"] or []  # an unisolated sandbox has none
+        self._channel = channel
         self._children: list[Child] = []
-        self._ended, ended = os.pipe2(os.O_NONBLOCK)
-        signal.set_wakeup_fd(ended, warn_on_full_buffer=False)
+        # SIGCHLD writes to this pipe, so that a child's end wakes the poll.
+        self._wakeup, wakeup_writer = os.pipe2(os.O_NONBLOCK)
+        signal.set_wakeup_fd(wakeup_writer, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # Children inherit this memory, which must not count against their limit.
         status = watch.read("/proc/self/status")
-        self._own_data, self._own_memory = (1024 * watch.amount(status, name) for name in (b"VmData", b"RssAnon"))
+        self._inherited_data = 1024 * watch.sum_fields(status, b"VmData")
+        self._inherited_memory = 1024 * watch.sum_fields(status, b"RssAnon")
         self._limits = {resource.RLIMIT_CORE: 0, resource.RLIMIT_FSIZE: self._max_disk + _MB}
         # Before Linux 5.14, this limit counts the user's processes outside the sandbox too.
         if self._mounts and tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) >= (5, 14):
             self._limits[resource.RLIMIT_NPROC] = self._max_processes + 8
-        self._at_start = self._traces()
+        self._traces_at_start = self._traces()
 
-    def run(self, order: Order) -> dict[str, Any]:
-        started, kernel = time.monotonic(), next(iter(self._children), None)
+    def run(self, request: Request) -> dict[str, Any]:
+        """Run one program, and return the fields of its `Execution` along with `is_clean`."""
+        started = time.monotonic()
         self._allowed_disk = max(self._max_disk, watch.disk_bytes(self._mounts))  # a full disk can be emptied
-        if not (child := kernel if order["keep_state"] else None):
-            memory = {resource.RLIMIT_DATA: self._own_data + order["max_memory_mb"] * _MB}
-            self._children.append(child := Child(order, self._limits | memory))
+        kernel = self._children[0] if self._children else None  # no other child outlives its program
+        child = kernel if kernel and request["keep_state"] else self._fork(request)
         if child.is_kernel:
             kernel = child
-            child.give(order["code"])
+            child.submit(request["code"])
+
         output = {child.stdout: bytearray(), child.stderr: bytearray(), child.done: bytearray()}
-        limit = self._wait(child, output, order, started + order["timeout_s"])
-        if child.is_kernel and limit in ("time", "output"):  # its variables are worth a try
-            os.kill(child.pid, signal.SIGINT)
-            rest = {each: bytearray() for each in output}
-            self._wait(child, rest, order | {"max_output_bytes": 64 * _MB}, time.monotonic() + _INTERRUPT_S)
-            output[child.done] = rest[child.done]
+        limit = self._wait(child, output, request, started + request["timeout_s"])
+        if child.is_kernel and limit in ("time", "output"):
+            output[child.done] = self._interrupt(child, request)
         watch.freeze(child.pid)
-        limit = limit or self._exceeded(order)
-        answered = output[child.done] and limit not in ("memory", "processes")
-        self.kill_all(but=kernel if answered or child is not kernel else None)
+        limit = limit or self._exceeded(request)
+        has_answered = output[child.done] and limit not in ("memory", "processes")
+        keeps_kernel = has_answered or child is not kernel
+        self.kill_all(but=kernel if keeps_kernel else None)
         _drain(output)
-        size = len(output[child.stdout]) + len(output[child.stderr])
-        text = [output[each][: order["max_output_bytes"]].decode(errors="replace") for each in output]
-        for each in [each for each in self._children if each.exit_code is not None]:
-            self._children.remove(each)
-            each.close()
+        self._close_ended_children()
+
+        stdout, stderr, kernel_status = output[child.stdout], output[child.stderr], output[child.done]
+        max_bytes = request["max_output_bytes"]
+        if not limit and len(stdout) + len(stderr) > max_bytes:
+            limit = "output"
         return {
-            "stdout": text[0],
-            "stderr": text[1],
-            "exit_code": output[child.done][-1] if output[child.done] else child.exit_code,
-            "stopped_by": limit or ("output" if size > order["max_output_bytes"] else None),
+            "stdout": stdout[:max_bytes].decode(errors="replace"),
+            "stderr": stderr[:max_bytes].decode(errors="replace"),
+            "exit_code": kernel_status[-1] if kernel_status else child.exit_code,
+            "stopped_by": limit,
             "seconds": time.monotonic() - started,
             "state_lost": bool(kernel and kernel.exit_code is not None),
-            "is_clean": not self._children and self._traces() == self._at_start,
+            "is_clean": not self._children and self._traces() == self._traces_at_start,
         }
 
-    def _wait(self, child: Child, output: dict[int, bytearray], order: Order, deadline: float) -> str | None:
-        """Until the program has ended or has reached a limit, which is returned."""
-        poll, tick = select.poll(), time.monotonic() + _TICK_S
-        for each in (*output, self._ended, self._channel):
-            poll.register(each, select.POLLIN)
+    def _fork(self, request: Request) -> Child:
+        memory_limit = {resource.RLIMIT_DATA: self._inherited_data + request["max_memory_mb"] * _MB}
+        child = Child(request, self._limits | memory_limit)
+        self._children.append(child)
+        return child
+
+    def _interrupt(self, kernel: Child, request: Request) -> bytearray:
+        """Try to stop the kernel's program without losing its variables. Return its exit status, if it gives one."""
+        os.kill(kernel.pid, signal.SIGINT)
+        output = {kernel.stdout: bytearray(), kernel.stderr: bytearray(), kernel.done: bytearray()}
+        self._wait(kernel, output, request | {"max_output_bytes": 64 * _MB}, time.monotonic() + _INTERRUPT_S)
+        return output[kernel.done]
+
+    def _wait(self, child: Child, output: dict[int, bytearray], request: Request, deadline: float) -> str | None:
+        """Collect the program's output until it ends, or until it reaches a limit, whose name is returned."""
+        poll = select.poll()
+        for descriptor in (*output, self._wakeup, self._channel):
+            poll.register(descriptor, select.POLLIN)
+        next_check = time.monotonic() + _CHECK_EVERY_S
         while True:
-            for each, _ in poll.poll(1000 * max(min(tick, deadline) - time.monotonic(), 0)):
-                if each == self._channel:  # the owner says nothing while a program runs, so it has gone
+            wait_s = max(min(next_check, deadline) - time.monotonic(), 0)
+            for descriptor, _ in poll.poll(1000 * wait_s):
+                if descriptor == self._channel:  # the owner says nothing while a program runs, so it has gone
                     raise SystemExit
-                if not (data := os.read(each, 2**16)):
-                    poll.unregister(each)
-                elif each in output:
-                    output[each] += data
+                data = os.read(descriptor, 2**16)
+                if not data:
+                    poll.unregister(descriptor)
+                elif descriptor in output:
+                    output[descriptor] += data
             self._reap()
             if child.exit_code is not None or output[child.done]:
                 return None
-            if len(output[child.stdout]) + len(output[child.stderr]) > order["max_output_bytes"]:
+            if len(output[child.stdout]) + len(output[child.stderr]) > request["max_output_bytes"]:
                 return "output"
             if time.monotonic() >= deadline:
                 return "time"
-            if time.monotonic() >= tick:
-                if limit := self._exceeded(order):
+            if time.monotonic() >= next_check:
+                if limit := self._exceeded(request):
                     return limit
-                tick = time.monotonic() + _TICK_S
+                next_check = time.monotonic() + _CHECK_EVERY_S
 
-    def _exceeded(self, order: Order) -> str | None:
+    def _exceeded(self, request: Request) -> str | None:
+        """Return the name of a limit that the program's processes together have passed, if there is one."""
         processes = watch.descendants()
-        if watch.tasks(processes) > self._max_processes:
+        if watch.thread_count(processes) > self._max_processes:
             return "processes"
-        if not order["keep_state"]:  # the kernel's memory is not this program's
-            processes = {pid: processes[pid] for pid in processes.keys() - self._kernels()}
-        if watch.holds_more(processes, self._own_memory + order["max_memory_mb"] * _MB):
+        if not request["keep_state"]:  # the kernel's memory is not this program's
+            processes = {pid: processes[pid] for pid in processes.keys() - self._kernel_pids()}
+        if watch.exceeds_memory(processes, self._inherited_memory + request["max_memory_mb"] * _MB):
             return "memory"
         return "disk" if watch.disk_bytes(self._mounts) > self._allowed_disk else None
 
-    def _kernels(self) -> set[int]:
+    def _kernel_pids(self) -> set[int]:
         return {child.pid for child in self._children if child.is_kernel}
 
     def kill_all(self, but: Child | None = None) -> None:
-        while doomed := watch.descendants().keys() - {but and but.pid}:
+        """Kill every descendant except the kernel `but`, and wait until they are dead."""
+        spared = {but.pid} if but else set()
+        while doomed := watch.descendants().keys() - spared:
             for pid in doomed:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
             time.sleep(0.001)
             self._reap()
-            # The kernel's dead children stay until it waits for them.
-            if but and all(b"State:\tZ" in text for pid, text in watch.descendants().items() if pid != but.pid):
+            # The kernel's dead children stay as zombies until it waits for them.
+            if but and all(b"State:\tZ" in status for pid, status in watch.descendants().items() if pid != but.pid):
                 break
         self._reap()
 
     def _reap(self) -> None:
+        """Collect every process that has ended, and note the exit codes of those that are our children."""
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            while True:
+                pid, status = os.waitpid(-1, os.WNOHANG)
+                if not pid:
+                    return
                 for child in self._children:
-                    if child.pid == ended[0]:
-                        child.exit_code = os.waitstatus_to_exitcode(ended[1])
+                    if child.pid == pid:
+                        child.exit_code = os.waitstatus_to_exitcode(status)
+
+    def _close_ended_children(self) -> None:
+        for child in self._children:
+            if child.exit_code is not None:
+                child.close()
+        self._children = [child for child in self._children if child.exit_code is None]
 
     def _traces(self) -> list[object]:
-        """All that one program could leave for the next to find."""
-        changed = [
-            (each.st_ctime_ns, each.st_mode, each.st_nlink, each.st_size) for each in map(os.stat, self._folders)
-        ]
-        priority = os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), os.sched_getscheduler(0)
-        return [changed, watch.disk_bytes(self._mounts), priority, *map(watch.read, _TRACES if self._mounts else ())]
+        """Return a snapshot of everything that one program could leave for the next to find."""
+        stats = map(os.stat, self._folders)
+        folders = [(stat.st_ctime_ns, stat.st_mode, stat.st_nlink, stat.st_size) for stat in stats]
+        scheduling = os.getpriority(os.PRIO_PROCESS, 0), os.sched_getaffinity(0), os.sched_getscheduler(0)
+        files = [watch.read(path) for path in _TRACE_FILES] if self._mounts else []
+        return [folders, watch.disk_bytes(self._mounts), scheduling, files]
 
 
 def _drain(output: dict[int, bytearray]) -> None:
-    """Every writer is dead or stopped, so this ends."""
-    for each, data in output.items():
+    """Read what is left in the pipes. Every writer is dead or stopped, so this ends."""
+    for descriptor, data in output.items():
         with contextlib.suppress(BlockingIOError):
-            while part := os.read(each, 2**16):
+            while part := os.read(descriptor, 2**16):
                 data += part
 
 
-def _move_in(writable: list[str] | None, stack: contextlib.ExitStack) -> list[str]:
-    """Returns the folders that programs may write to, the workspace first."""
+def _set_up_workspace(writable: list[str] | None, stack: contextlib.ExitStack) -> list[str]:
+    """Give up root, enter the workspace, and return the folders that programs may write to, the workspace first.
+
+    An unisolated sandbox has no `writable` mounts, and gets temporary folders that `stack` removes.
+    """
     if not writable:
         import tempfile
 
         root = stack.enter_context(tempfile.TemporaryDirectory(prefix="strop-sandbox-"))
-        writable, tempfile.tempdir = [f"{root}/workspace", f"{root}/tmp"], None
+        writable = [f"{root}/workspace", f"{root}/tmp"]
+        tempfile.tempdir = None  # so that programs look up TMPDIR afresh
         for folder in writable:
             os.mkdir(folder)
     elif os.getuid() == 0:
@@ -188,14 +229,19 @@ def _move_in(writable: list[str] | None, stack: contextlib.ExitStack) -> list[st
 
 
 def main(options_json: str) -> None:
+    """Answer requests, one line of JSON each, on the socket that is standard input, until the owner closes it."""
     options = json.loads(options_json)
-    # Away from the low numbers, which children use.
+    # Keep the channel away from the low descriptor numbers, which children use.
     padding = [os.open(os.devnull, os.O_RDONLY) for _ in range(4)]
     channel = os.dup(0)
     os.dup2(padding[0], 0)
     sys.stdin = open(0, closefd=False)  # noqa: SIM115
-    with contextlib.ExitStack() as stack, open(channel, "rb") as orders, open(channel, "wb", closefd=False) as answers:
-        folders = _move_in(options["writable"], stack)
+    with (
+        contextlib.ExitStack() as stack,
+        open(channel, "rb") as requests,
+        open(channel, "wb", closefd=False) as answers,
+    ):
+        folders = _set_up_workspace(options["writable"], stack)
         sys.path[0] = ""
         for name in options["preload"]:
             try:
@@ -208,6 +254,7 @@ def main(options_json: str) -> None:
         supervisor = Supervisor(options, folders, channel)
         stack.callback(supervisor.kill_all)
         gc.freeze()
-        for line in orders:
-            answers.write(json.dumps(supervisor.run(json.loads(line))).encode() + b"\n")
+        for line in requests:
+            answer = supervisor.run(json.loads(line))
+            answers.write(json.dumps(answer).encode() + b"\n")
             answers.flush()

@@ -1,4 +1,4 @@
-"""Search by meaning: exact cosine similarity of a sentence-transformers model's embeddings."""
+"""Dense retrieval: exact cosine similarity between a sentence-transformers model's embeddings."""
 
 import itertools
 import re
@@ -25,13 +25,16 @@ def _load(name: str, device: str | None) -> Any:
         model = SentenceTransformer(name, device=device)
     except (OSError, ValueError) as error:
         raise InputError(f"search: the embedding model {name} does not load: {shorten(str(error), 400)}") from None
-    if re.search(r"\be5-(small|base|large)(-v2)?$", name):  # they were trained with these, but do not declare them
+    if re.search(r"\be5-(small|base|large)(-v2)?$", name):
+        # E5 models were trained with these prefixes, but do not declare them.
         model.prompts |= {"query": "query: ", "document": "passage: "}
     return model
 
 
 def build(texts: Iterator[str], count: int, folder: Path, name: str) -> None:
-    model, stored = _load(name, None), None
+    """Embed `count` texts with the model `name`, and write the embeddings to the folder."""
+    model = _load(name, None)
+    stored = None
     for start in range(0, count, _CHUNK):
         chunk = list(itertools.islice(texts, _CHUNK))
         vectors = model.encode_document(chunk, normalize_embeddings=True, show_progress_bar=False)
@@ -41,8 +44,11 @@ def build(texts: Iterator[str], count: int, folder: Path, name: str) -> None:
 
 
 class Scorer:
+    """Scores every stored embedding against a query's, on the CPU."""
+
     def __init__(self, folder: Path, name: str) -> None:
-        self._model, self._vectors = _load(name, "cpu"), np.load(folder / _FILE, mmap_mode="r")
+        self._model = _load(name, "cpu")
+        self._vectors = np.load(folder / _FILE, mmap_mode="r")
 
     def __call__(self, query: str) -> Any:
         return self._vectors @ self._model.encode_query(query, normalize_embeddings=True, show_progress_bar=False)

@@ -1,6 +1,10 @@
-"""An index is a folder named after its corpus, its method and its format, so none is ever stale or overwritten."""
+"""Builds and reads the search index of a corpus.
+
+An index is a folder named by a hash of its corpus, its method and its format, so none is ever stale or overwritten.
+"""
 
 import hashlib
+import itertools
 import json
 import logging
 from collections.abc import Callable, Iterator
@@ -27,7 +31,7 @@ Passage = dict[str, Any]
 
 
 def build(corpus: SourceSettings, embedding: str | None, home: Path) -> Path:
-    """Returns the index's folder, and makes it if there is none yet."""
+    """Return the index's folder in `home`, and build it if there is none yet. Without `embedding` it is BM25."""
     about = {"format_version": FORMAT_VERSION, "corpus": _fingerprint(corpus), "embedding": embedding}
     folder = home / hashlib.sha256(json.dumps(about).encode()).hexdigest()[:16]
     if folder.exists():
@@ -44,7 +48,8 @@ def build(corpus: SourceSettings, embedding: str | None, home: Path) -> Path:
 
 
 def _fingerprint(corpus: SourceSettings) -> str:
-    if corpus.kind == "file" and (path := Path(str(corpus.use))).is_file():
+    path = Path(str(corpus.use))
+    if corpus.kind == "file" and path.is_file():
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     digest = hashlib.sha256()
@@ -54,6 +59,7 @@ def _fingerprint(corpus: SourceSettings) -> str:
 
 
 def _passages(corpus: SourceSettings) -> Iterator[str]:
+    """Yield each row of the corpus as a `Passage` in JSON."""
     for number, (origin, value) in enumerate(rows(corpus, "train")):
         try:
             yield json.dumps({"id": str(number)} | _passage(plain_row(value)))
@@ -62,9 +68,11 @@ def _passages(corpus: SourceSettings) -> Iterator[str]:
 
 
 def _passage(row: dict[str, Any]) -> Passage:
-    if not (field := next((name for name in ("contents", "text") if name in row), None)):
+    field = "contents" if "contents" in row else "text"
+    if field not in row:
         raise InputError(f"a passage needs `text` or `contents`. It has {', '.join(row) or 'no field'}.")
-    if not isinstance(text := required(row, field, "fields"), str):
+    text = required(row, field, "fields")
+    if not isinstance(text, str):
         raise InputError(f"the field {field!r} must be text")
     if field == "contents":
         return row
@@ -75,7 +83,7 @@ def _passage(row: dict[str, Any]) -> Passage:
 def _store(corpus: SourceSettings, folder: Path) -> None:
     passages = _passages(corpus)
     with pa.ipc.new_file(str(folder / "passages.arrow"), _SCHEMA) as file:
-        while batch := [passage for _, passage in zip(range(_BATCH), passages, strict=False)]:
+        while batch := list(itertools.islice(passages, _BATCH)):
             file.write_batch(pa.record_batch([batch], _SCHEMA))
 
 
@@ -84,24 +92,29 @@ def _stored(folder: Path) -> Any:
 
 
 def _index(folder: Path, embedding: str | None) -> None:
-    if not len(passages := _stored(folder)):
+    passages = _stored(folder)
+    if not len(passages):
         raise InputError("search: the corpus has no passages")
-    texts = (json.loads(each.as_py())["contents"] for each in passages)
+    texts = (json.loads(passage.as_py())["contents"] for passage in passages)
     if embedding:
         from strop.services.retrieval import dense
 
-        return dense.build(texts, len(passages), folder, embedding)
-    from strop.services.retrieval import bm25
+        dense.build(texts, len(passages), folder, embedding)
+    else:
+        from strop.services.retrieval import bm25
 
-    bm25.build(texts, folder)
+        bm25.build(texts, folder)
 
 
 class Index:
+    """A stored search index, opened for queries. Its files are mapped into memory, not read whole."""
+
     def __init__(self, folder: Path) -> None:
         self._score: Callable[[str], Any]
         try:
             self._passages = _stored(folder)
-            if embedding := json.loads((folder / "index.json").read_text())["embedding"]:
+            embedding = json.loads((folder / "index.json").read_text())["embedding"]
+            if embedding:
                 from strop.services.retrieval import dense
 
                 self._score = dense.Scorer(folder, embedding)
@@ -115,9 +128,9 @@ class Index:
             raise InputError(f"The index {folder} is damaged ({error}). Delete it, and it is made again.") from None
 
     def hits(self, query: str, top_k: int) -> list[tuple[Passage, float]]:
-        """The best first, and equals in the corpus's order."""
+        """Return the best passages with their scores: the highest first, and ties in the corpus's order."""
         scores = self._score(query)
-        least = np.partition(scores, -top_k)[-top_k] if top_k < len(scores) else -np.inf
-        near = np.flatnonzero((scores >= least) & np.isfinite(scores))
-        best = near[np.argsort(-scores[near], kind="stable")[:top_k]]
-        return [(json.loads(self._passages[int(each)].as_py()), float(scores[each])) for each in best]
+        threshold = np.partition(scores, -top_k)[-top_k] if top_k < len(scores) else -np.inf
+        candidates = np.flatnonzero((scores >= threshold) & np.isfinite(scores))
+        best = candidates[np.argsort(-scores[candidates], kind="stable")[:top_k]]
+        return [(json.loads(self._passages[int(number)].as_py()), float(scores[number])) for number in best]

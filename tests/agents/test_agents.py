@@ -5,6 +5,7 @@ from support.scripted import ScriptedSampler, chat_for, hermes, play, results, r
 
 import strop
 from strop.agents.rules import Rules
+from strop.agents.timer import AgentTimer
 from strop.data.tasks import Task
 from strop.errors import InputError, RunError
 from strop.reporting.metrics import summarize
@@ -64,6 +65,26 @@ def test_tool_output_that_fills_the_context_ends_the_episode_with_no_half_frame(
     episode, _ = play(chat, [hermes("fixed"), "Ok."], tools=[fixed], context=limit)
     assert (episode.stop_reason, len(episode.turns), episode.segments[-1].author) == ("max_context", turns, "policy")
     assert episode.flat_tokens <= limit
+
+
+def test_the_limit_on_the_response_counts_from_the_prompt_and_includes_results(chat):
+    replies = [repeats(20), " word" * 50]
+    _, (first, second) = play(chat, replies, tools=[repeat])
+    episode, _ = play(chat, replies, tools=[repeat], response=len(second) - len(first) + 3)
+    assert (episode.stop_reason, len(episode.turns[1].ids)) == ("max_context", 3)
+
+
+def test_an_agents_timer_does_not_count_the_wait_for_the_model():
+    async def main():
+        async with timer.running(0.05):
+            with timer.paused():
+                await asyncio.sleep(0.1)
+            reached.append("the end of the turn")
+            await asyncio.sleep(5)
+
+    timer, reached = AgentTimer(), []
+    asyncio.run(main())
+    assert reached and timer.has_expired
 
 
 def test_an_agent_that_rewrites_its_history_forks_and_every_turn_is_kept(chat):

@@ -116,6 +116,18 @@ def test_turns_that_differ_only_in_reasoning_each_go_on_from_their_own():
     assert ["PLAN-A" in chat.codec.decode(ids) for ids in contexts[2:]] == [True, False]
 
 
+def test_reasoning_that_a_client_leaves_out_is_kept_and_reasoning_that_it_edits_forks():
+    async def act(client, policy):
+        sent = (await say(client)).message.model_dump()
+        for thought in (None, "EDITED"):
+            await say(client, [*HELLO, sent | {"reasoning_content": thought}, *HELLO])
+
+    chat = chat_for("qwen2_5")
+    _, contexts, _ = talk(chat, ["<think>ORIGINAL</think>Hi.", "A.", "B."], act)
+    left_out, edited = map(chat.codec.decode, contexts[1:])
+    assert "ORIGINAL" in left_out and "EDITED" in edited and "ORIGINAL" not in edited
+
+
 def test_a_history_may_end_with_the_assistant_or_come_from_another_episode(chat):
     async def act(client, policy):
         first = await say(
@@ -258,9 +270,9 @@ def test_a_key_opens_its_own_episode_and_only_while_that_lasts(chat):
 def test_a_client_that_disconnects_frees_its_turn(chat, stream):
     class Stalling(ScriptedSampler):
         async def generate(self, ids, params):
-            if begun.is_set():
+            if started.is_set():
                 return await super().generate(ids, params)
-            begun.set()
+            started.set()
             try:
                 await asyncio.Future()
             finally:
@@ -268,7 +280,7 @@ def test_a_client_that_disconnects_frees_its_turn(chat, stream):
 
     async def agent(task, policy):
         request = asyncio.create_task(post(policy, "chat/completions", json={"messages": HELLO, "stream": stream}))
-        await begun.wait()
+        await started.wait()
         request.cancel()
         await asyncio.wait_for(freed.wait(), 30)
         await post(policy, "chat/completions", json={"messages": HELLO})
@@ -277,7 +289,7 @@ def test_a_client_that_disconnects_frees_its_turn(chat, stream):
         async with runner.workers():
             return await runner.group(Stalling(chat, ["Hi."]), TASK, 1, Rules(SamplingParams(9), 1, 999))
 
-    begun, freed, runner = asyncio.Event(), asyncio.Event(), runner_for(chat, agent=agent)
+    started, freed, runner = asyncio.Event(), asyncio.Event(), runner_for(chat, agent=agent)
     [episode] = asyncio.run(main())
     assert (episode.reply, len(episode.turns), episode.stop_reason) == ("Hi.", 1, "finished")
 

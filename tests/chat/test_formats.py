@@ -111,4 +111,4 @@ def test_deep_nesting_is_a_malformed_call():
     ],
 )
 def test_reasoning_is_separated(text, inside, expected):
-    assert reasoning.split(text, inside, ["<say>"]) == reasoning.Split(*expected)
+    assert reasoning.split(text, inside, ["<say>"]) == reasoning.ReplyParts(*expected)

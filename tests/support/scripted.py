@@ -42,6 +42,7 @@ def _tokenizer():
 
 
 def tokenizer_with(template):
+    """The one shared tokenizer, set to this chat template."""
     _tokenizer().chat_template = tiny.template(template)
     return _tokenizer()
 
@@ -98,14 +99,16 @@ def runner_for(chat, tools=(), reward=no_reward, agent="tool_loop", user=None):
     )
 
 
-def play(chat, replies, *, prompt="Go.", row=None, names=None, turns=4, per_turn=500, context=4000, **parts):
+def play(
+    chat, replies, *, prompt="Go.", row=None, names=None, turns=4, per_turn=500, context=4000, response=None, **parts
+):
     """Returns the episode, and the context that each turn was sampled in."""
     runner, sampler = runner_for(chat, **parts), ScriptedSampler(chat, replies)
     task = Task(row or {}, "test row 1", [{"role": "user", "content": prompt}], names)
 
     async def main():
         async with runner.workers():
-            return await runner.group(sampler, task, 1, Rules(SamplingParams(per_turn), turns, context))
+            return await runner.group(sampler, task, 1, Rules(SamplingParams(per_turn), turns, context, response))
 
     return asyncio.run(main())[0], sampler.prompts
 
@@ -116,10 +119,12 @@ def is_on_record(episode, contexts):
 
 
 def hermes(name, arguments="{}"):
+    """A tool call as Qwen writes it."""
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
 def results(episode):
+    """The content of each tool message."""
     return [message["content"] for message in episode.messages if message["role"] == "tool"]
 
 
@@ -135,6 +140,8 @@ def use(toolbox, *calls, row=None):
 
 
 def graded(rewards, episodes, sandbox=None):
+    """Grades the episodes as one group, and returns them."""
+
     async def main():
         async with grader.running():
             await asyncio.gather(*map(grader.grade_episode, episodes))

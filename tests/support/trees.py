@@ -37,10 +37,10 @@ batches = st.lists(episodes(), min_size=1, max_size=5)
 def flat_rows(batch):
     """For each turn, all ids up to its end and how many of them it sampled."""
     return [
-        (episode.ids(index), len(each.ids))
+        (episode.ids(index), len(turn.ids))
         for episode in batch
-        for index, each in enumerate(episode.segments)
-        if each.author == "policy"
+        for index, turn in enumerate(episode.segments)
+        if turn.author == "policy"
     ]
 
 
@@ -59,5 +59,7 @@ MIXED = [episode(0, 2, 3), episode(0, 3, 2, forks=True), episode(1, 1, 5), episo
 
 
 def batch_of(episodes):
-    size, generator = sum(each.sampled_tokens for each in episodes), torch.Generator().manual_seed(0)
+    """A learner's batch with a random, but repeatable, weight for each sampled token."""
+    size = sum(episode.sampled_tokens for episode in episodes)
+    generator = torch.Generator().manual_seed(0)
     return Batch(episodes, {"weight": torch.randn(size, generator=generator)}, torch.full((size,), float(size)))

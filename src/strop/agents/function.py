@@ -1,4 +1,4 @@
-"""Runs the user's function as an agent: in the event loop if it is async, and else in a worker."""
+"""Runs the user's function as an agent: in the event loop if it is async, and otherwise in a worker."""
 
 import asyncio
 import contextlib
@@ -16,6 +16,7 @@ from strop.agents.settings import AgentSettings
 from strop.agents.tool_loop import BUILT_IN
 from strop.episodes.episode import Episode
 from strop.errors import InputError, Outage, RunError
+from strop.settings import refuse_unused
 from strop.workers.code import find, is_async, user_traceback
 from strop.workers.host import Job, is_outage
 from strop.workers.pool import CodeSettings, Pool
@@ -23,46 +24,59 @@ from strop.workers.pool import CodeSettings, Pool
 log = logging.getLogger(__name__)
 
 _BLOCKED_S = 15.0
+"""How long an async agent may block the event loop before it is warned about."""
 _NO_LIMIT_S = 1e9
-"""For a worker's call. The episode's clock ends it."""
+"""A worker's call needs no time limit of its own, since the episode's `AgentTimer` ends it."""
 
 
-class Function:
+class AgentFunction:
+    """The user's `agent(task, policy)`, loaded and ready to play episodes."""
+
     def __init__(self, settings: AgentSettings) -> None:
-        self.code = code = find(settings.use, "agent", [*BUILT_IN, "command", "outside"])
+        code = find(settings.use, "agent", [*BUILT_IN, "command", "outside"])
         try:
             inspect.signature(code.load()).bind("task", "policy")
         except TypeError:
             raise InputError(f"agent: it must be written `async def {code.name}(task, policy)`, or `def`") from None
+        self.code = code
         self.is_async = is_async(code.load())
         if self.is_async and settings.in_process:
-            raise InputError("agent: `in_process` has no effect on an async function")
-        limits = CodeSettings(
+            refuse_unused(["agent.in_process"], "on an async function")
+        pool_settings = CodeSettings(
             use=code.name, timeout_s=_NO_LIMIT_S, max_concurrent=2**31, in_process=settings.in_process
         )
-        self._pool = Pool(code, limits, is_async=False, keeps_state=False, main_thread=False, imports=[])
+        self._pool = Pool(code, pool_settings, is_async=False, keeps_state=False, main_thread=False, imports=[])
 
     def running(self) -> contextlib.AbstractAsyncContextManager[None]:
+        """Keep a plain function's workers alive, or watch that an async one does not block."""
         return self._watching_the_loop() if self.is_async else self._pool.running()
 
     async def run(self, episode: Episode, policy: Policy) -> None:
-        await (self._run_here if self.is_async else self._run_in_a_worker)(episode, policy)
+        """Call the function on one episode. Its own exceptions are raised as an Outage or as AgentFailed."""
+        if self.is_async:
+            await self._run_in_the_loop(episode, policy)
+        else:
+            await self._run_in_a_worker(episode, policy)
 
-    async def _run_here(self, episode: Episode, policy: Policy) -> None:
+    async def _run_in_the_loop(self, episode: Episode, policy: Policy) -> None:
         try:
             await self.code.load()(copy.deepcopy(episode.task), policy)
         except (Outage, RunError):
             raise
         except (Exception, BaseExceptionGroup) as error:
-            if isinstance(error, BaseExceptionGroup) and not error.split(EpisodeOver)[1]:
-                return
+            if isinstance(error, BaseExceptionGroup):
+                _, other_errors = error.split(EpisodeOver)
+                if not other_errors:  # the agent's task group only reached a limit
+                    return
             if is_outage(error):
                 raise Outage(f"{self.code.name}: {error}") from None
             raise AgentFailed(user_traceback(error)) from None
 
     async def _run_in_a_worker(self, episode: Episode, policy: Policy) -> None:
-        handle = SimpleNamespace(**{name: getattr(policy, name) for name in ("prompt", "base_url", "api_key")})
-        outcome = await self._pool.call(Job(None, copy.deepcopy((episode.task, handle)), finish=callable))
+        handle = SimpleNamespace(prompt=policy.prompt, base_url=policy.base_url, api_key=policy.api_key)
+        arguments = copy.deepcopy((episode.task, handle))
+        # What the function returns is not used, and may not be picklable. `callable` turns anything into a bool.
+        outcome = await self._pool.call(Job(None, arguments, finish=callable))
         if outcome.status == "outage":
             raise Outage(f"{self.code.name}: {outcome.cause}")
         if outcome.status != "ok":
@@ -70,23 +84,34 @@ class Function:
 
     @contextlib.asynccontextmanager
     async def _watching_the_loop(self) -> AsyncIterator[None]:
-        """A synchronous client in an async agent waits for the gateway, which waits for it. Only a thread can tell."""
-        loop, thread, done = asyncio.get_running_loop(), threading.get_ident(), threading.Event()
+        """Warn once if the agent blocks the event loop.
+
+        A synchronous client in an async agent waits for the gateway, which waits for the loop. Only a thread can tell.
+        """
+        loop = asyncio.get_running_loop()
+        loop_thread = threading.get_ident()
+        done = threading.Event()
 
         def watch() -> None:
             while not done.wait(_BLOCKED_S / 3):
-                loop.call_soon_threadsafe((turned := threading.Event()).set)
-                if not turned.wait(_BLOCKED_S) and not done.is_set():
-                    stack = traceback.walk_stack(sys._current_frames()[thread])
-                    if any(frame.f_code is Function._run_here.__code__ for frame, _ in stack):
-                        return log.warning(
-                            "The agent %s has blocked the event loop for %g s, and nothing else can run. An "
-                            "`async def` needs an async client, such as AsyncOpenAI. For OpenAI, write a plain `def`.",
-                            *(self.code.name, _BLOCKED_S),
-                        )
+                responded = threading.Event()
+                loop.call_soon_threadsafe(responded.set)
+                if not responded.wait(_BLOCKED_S) and not done.is_set() and _is_inside_an_agent(loop_thread):
+                    log.warning(
+                        "The agent %s has blocked the event loop for %g s, and nothing else can run. An "
+                        "`async def` needs an async client, such as AsyncOpenAI. For OpenAI, write a plain `def`.",
+                        self.code.name,
+                        _BLOCKED_S,
+                    )
+                    return
 
         threading.Thread(target=watch, daemon=True).start()
         try:
             yield
         finally:
             done.set()
+
+
+def _is_inside_an_agent(thread: int) -> bool:
+    stack = traceback.walk_stack(sys._current_frames()[thread])
+    return any(frame.f_code is AgentFunction._run_in_the_loop.__code__ for frame, _ in stack)

@@ -1,4 +1,4 @@
-"""The handle through which an agent talks to the model and the tools. It enforces the episode's limits."""
+"""`Policy`, the handle through which an agent samples turns and runs tools. It enforces the episode's limits."""
 
 import asyncio
 import copy
@@ -9,166 +9,241 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from strop.agents.rules import Clock, Rules
+from strop.agents.rules import Rules
+from strop.agents.timer import AgentTimer
 from strop.agents.user import User
-from strop.agents.writer import Writer
+from strop.agents.writer import TurnWriter
 from strop.apis.exchange import Answer, ContextFull, Question
 from strop.chat.calls import Schema
 from strop.chat.chat import Chat
-from strop.episodes.episode import Call, Episode, Message, StopReason
+from strop.episodes.episode import Call, CallStatus, Episode, Message, StopReason
 from strop.episodes.messages import checked, text_of
 from strop.tools.toolbox import Request, Tools
 
 _MAX_OVERFLOWS = 8
-"""In a row. They use up no turn, so an agent could try for ever."""
-_AN_ERROR = re.compile(r"\s*(an )?error\b", re.I)
+"""How many requests in a row may overflow the context. They use up no turn, so an agent could try for ever."""
+_ERROR_PREFIX = re.compile(r"\s*(an )?error\b", re.I)
 """OpenAI's APIs have no flag for a call that failed. This is how LangGraph and the Agents SDK begin its result."""
 
 
 class EpisodeOver(BaseException):
-    """Unwinds an agent at a limit. Not an Exception, so that an agent's own retry loop cannot swallow it."""
+    """Ends an agent whose episode has reached a limit. It is no `Exception`, so a retry loop cannot swallow it."""
 
 
 class AgentFailed(Exception):
-    """Its text is the agent's traceback, or what it last said."""
+    """The user's agent raised an exception or exited with an error. The text is its traceback, or its last output."""
 
 
 class Policy:
+    """The model that is being trained, as an agent sees it during one episode.
+
+    An agent function gets it as its second argument, and works only with messages. The policy records the exact tokens
+    of every turn in the episode. This is the built-in tool loop:
+
+    ```python
+    async def agent(task, policy):
+        messages = list(policy.prompt)
+        while True:
+            messages.append(await policy.chat(messages))
+            observations = await policy.run_tools(messages[-1]) or await policy.ask_user(messages)
+            if not observations:
+                return
+            messages += observations
+    ```
+
+    An agent that is written on OpenAI's or Anthropic's SDK gives its client `base_url` and `api_key` instead. A plain
+    `def` agent runs in a worker, where its policy has only those two and `prompt`.
+    """
+
     def __init__(
         self,
         episode: Episode,
         chat: Chat,
-        writer: Writer,
+        writer: TurnWriter,
         tools: Tools,
         schemas: list[Schema],
-        rules: Rules,
+        limits: Rules,
         user: User | None,
     ) -> None:
         self.prompt: list[Message] = copy.deepcopy(episode.messages)
-        """The task's messages."""
-        self.base_url = self.api_key = ""
-        """Where the gateway has this episode."""
-        self.rules, self.clock, self.is_over = rules, Clock(), False
-        self._episode, self._chat, self._writer = episode, chat, writer
-        self._tools, self._schemas, self._user = tools, schemas, user
-        self._turns_begun, self._numbers = 0, itertools.count()
-        self._settled, self._overflows = asyncio.Event(), 0
+        """The task's messages, with the recipe's system prompt and examples."""
+        self.base_url = ""
+        """The gateway's URL for this episode, which speaks OpenAI's and Anthropic's APIs."""
+        self.api_key = ""
+        """The key for `base_url`. It is valid until the episode ends."""
+        self.limits = limits
+        """The episode's limits on turns and tokens, and its sampling parameters."""
+        self.is_over = False
+        """Whether the episode takes no more turns, because it has reached a limit or a tool has ended it."""
         self.was_stopped = False
-        """Whether the agent has been told that it is over."""
-        self._awaited: dict[str, tuple[str, float]] = {}
+        """Whether the agent has been told so, by the exception that `chat` raises or by the gateway."""
+        self.timer = AgentTimer()
+        """Enforces `agent.timeout_s`. Agents have no use for it."""
+        self._episode = episode
+        self._chat = chat
+        self._writer = writer
+        self._tools = tools
+        self._schemas = schemas
+        self._user = user
+        self._turns_started = 0  # those on the record, and those that are still being sampled
+        self._turn_numbers = itertools.count()
+        self._turn_ended = asyncio.Event()
+        self._overflows = 0
+        self._pending_calls: dict[str, tuple[str, float]] = {}  # by id: the tool, and when the agent got the call
 
     @property
     def tools(self) -> list[Schema]:
-        """The recipe's tools for this task, as the OpenAI API describes them."""
+        """The recipe's tools for this task, in the form of the `tools` of OpenAI's Chat Completions."""
         return copy.deepcopy(self._schemas)
 
+    @property
+    def turns_left(self) -> int:
+        """How many more turns `rollout.max_turns` allows. Those that are being sampled count as used."""
+        return self.limits.max_turns - self._turns_started
+
+    def tokens(self, messages: Sequence[Message]) -> int:
+        """Return the length in tokens of the context in which `chat(messages)` would sample."""
+        return self._writer.tokens(Question(checked(messages), self._schemas))
+
     async def chat(self, messages: Sequence[Message]) -> Message:
-        """Samples the assistant's next message. A history that was edited forks the episode."""
+        """Sample the assistant's next message. It has `content`, and may have `reasoning_content` and `tool_calls`.
+
+        Messages that continue an earlier turn go on from that turn's tokens. Any other history forks the episode, and
+        every turn is still trained in the context that it had. Several calls may run at once.
+
+        If no turn is left or the context is full, this ends the agent with an exception that `except Exception` does
+        not catch. The episode is then graded as it stands.
+        """
         try:
-            return copy.deepcopy((await self.answer(Question(checked(messages), self._schemas))).message)
+            result = await self.sample_turn(Question(checked(messages), self._schemas))
         except ContextFull:
             self._end("max_context")
-
-    async def answer(self, question: Question) -> Answer:
-        """A turn that fails or is cancelled is not counted."""
-        episode = self._episode
-        while not self.turns_left and self._turns_begun > len(episode.turns):  # those are allowed to finish
-            self._settled.clear()
-            await self._settled.wait()
-        if self.is_over:
-            self._end(episode.stop_reason)
-        if not self.turns_left:
-            self._end("max_turns")
-        number = next(self._numbers)
-        self._turns_begun += 1
-        try:
-            with self.clock.paused():
-                answer = await self._writer.write(question, self.rules.reseeded(number), _label(number, question))
-        except BaseException as error:
-            self._turns_begun -= 1
-            if isinstance(error, ContextFull):  # until the agent goes on with a shorter history
-                episode.stop_reason, self._overflows = "max_context", self._overflows + 1
-                self.is_over |= self._overflows == _MAX_OVERFLOWS
-            raise
-        finally:
-            self._settled.set()
-        self._overflows = 0
-        episode.messages, episode.reply = [*question.messages, answer.message], answer.said
-        if not self.is_over:
-            episode.stop_reason = answer.cut_by or "finished"
-        return answer
+        return copy.deepcopy(result.message)
 
     async def run_tools(self, message: Message) -> list[Message]:
-        """Runs a message's calls in parallel, and returns a tool message for each."""
-        if not (calls := checked([message])[0].get("tool_calls")):
+        """Run a message's calls in parallel on the recipe's tools, and return a tool message for each, in order.
+
+        The list is empty if the message has no calls. A call that is malformed or fails gets a short error as its
+        result. Only an outage raises.
+        """
+        calls = checked([message])[0].get("tool_calls")
+        if not calls:
             return []
         if self._episode.stop_reason == "tool_ended":
             self._end("tool_ended")
-        for call in calls:
-            self._awaited.pop(call.get("id"), None)
-        with self.clock.paused():
-            results = await self._tools.run(list(map(_request, calls)))
-        replies = [
+        for call in calls:  # the toolbox records these, even if they came through the gateway
+            self._pending_calls.pop(call.get("id"), None)
+        with self.timer.paused():
+            results = await self._tools.run([_tool_request(call) for call in calls])
+        tool_messages = [
             {
                 "role": "tool",
                 "tool_call_id": call.get("id", ""),
                 "name": call["function"]["name"],
-                "content": self._chat.shown(result.text, result.images, self.turns_left),
+                "content": self._chat.tool_content(result.text, result.images, self.turns_left),
             }
             for call, result in zip(calls, results, strict=True)
         ]
-        self._episode.messages += copy.deepcopy(replies)
+        self._episode.messages += copy.deepcopy(tool_messages)
         if any(result.done for result in results):
-            self._episode.stop_reason, self.is_over = "tool_ended", True
-        return replies
-
-    def expect_result(self, call: dict[str, Any]) -> None:
-        """Of a call that the agent is to run by itself."""
-        self._awaited[call["id"]] = call["function"]["name"], time.monotonic()
-
-    def note_results(self, messages: Sequence[Message], asked_at: float) -> None:
-        """Such a call goes on the record when its result comes back, since only that shows that it ran."""
-        for message in messages:
-            if awaited := self._awaited.pop(id := message.get("tool_call_id", ""), None):
-                name, since = awaited
-                has_failed = message.get("is_error") or _AN_ERROR.match(text_of(message))
-                self._episode.calls.append(Call(name, "error" if has_failed else "ok", asked_at - since, id=id))
-
-    def note_last_calls(self) -> None:
-        """An agent that has ended well has run them, and made a result its answer."""
-        self._episode.calls += [Call(name, "ok", id=id) for id, (name, _) in self._awaited.items()]
+            self._episode.stop_reason = "tool_ended"
+            self.is_over = True
+        return tool_messages
 
     async def ask_user(self, messages: Sequence[Message]) -> list[Message]:
-        """The simulated user's next message. None if there is no such user, it is done, or the turn was cut."""
+        """Return the simulated user's next message, as a list of one.
+
+        The list is empty if the recipe has no `user`, the user has no more to say, or the last turn was cut short.
+        """
         episode = self._episode
         if not self._user or episode.stop_reason != "finished":
             return []
-        with self.clock.paused():
+        with self.timer.paused():
             replies = await self._user.reply(episode, checked(messages))
         episode.messages += copy.deepcopy(replies)
         return replies
 
-    @property
-    def turns_left(self) -> int:
-        return self.rules.max_turns - self._turns_begun
+    async def sample_turn(self, request: Question) -> Answer:
+        """For the gateway: do what `chat` does, with a request's own tools and options.
 
-    def tokens(self, messages: Sequence[Message]) -> int:
-        """The length of the context that `chat` would sample in."""
-        return self._writer.tokens(Question(checked(messages), self._schemas))
+        A full context raises ContextFull, after which the agent may go on with a shorter history. A turn that fails or
+        is cancelled is not counted.
+        """
+        episode = self._episode
+        # Turns that are still being sampled were allowed, so they may finish before the limit ends the agent.
+        while not self.turns_left and self._turns_started > len(episode.turns):
+            self._turn_ended.clear()
+            await self._turn_ended.wait()
+        if self.is_over:
+            self._end(episode.stop_reason)
+        if not self.turns_left:
+            self._end("max_turns")
+        number = next(self._turn_numbers)
+        self._turns_started += 1
+        try:
+            with self.timer.paused():
+                result = await self._writer.write(request, self.limits.reseeded(number), _turn_label(number, request))
+        except BaseException as error:
+            self._turns_started -= 1
+            if isinstance(error, ContextFull):
+                self._count_overflow()
+            raise
+        finally:
+            self._turn_ended.set()
+        self._overflows = 0
+        episode.messages = [*request.messages, result.message]
+        episode.reply = result.text
+        if not self.is_over:
+            episode.stop_reason = result.cut_by or "finished"
+        return result
+
+    def expect_result(self, call: dict[str, Any]) -> None:
+        """For the gateway: remember a call that the agent is to run by itself."""
+        self._pending_calls[call["id"]] = call["function"]["name"], time.monotonic()
+
+    def record_results(self, messages: Sequence[Message], received_at: float) -> None:
+        """For the gateway: record the expected calls whose results are in `messages`, which shows that they ran."""
+        for message in messages:
+            call_id = message.get("tool_call_id", "")
+            if call_id not in self._pending_calls:
+                continue
+            name, sent_at = self._pending_calls.pop(call_id)
+            has_failed = message.get("is_error") or _ERROR_PREFIX.match(text_of(message))
+            status: CallStatus = "error" if has_failed else "ok"
+            self._episode.calls.append(Call(name, status, received_at - sent_at, id=call_id))
+
+    def record_pending_calls(self) -> None:
+        """For the gateway: record the calls that are still expected, after the agent has ended well.
+
+        Such an agent has run them, and made a result its answer.
+        """
+        self._episode.calls += [Call(name, "ok", id=call_id) for call_id, (name, _) in self._pending_calls.items()]
+
+    def _count_overflow(self) -> None:
+        self._episode.stop_reason = "max_context"  # until the agent goes on with a shorter history
+        self._overflows += 1
+        if self._overflows == _MAX_OVERFLOWS:
+            self.is_over = True
 
     def _end(self, reason: StopReason) -> NoReturn:
-        self._episode.stop_reason, self.is_over, self.was_stopped = reason, True, True
+        self._episode.stop_reason = reason
+        self.is_over = True
+        self.was_stopped = True
         raise EpisodeOver
 
 
-def _label(number: int, question: Question) -> str:
-    """For the ids of a turn's calls. A history from another episode has such ids too, and clients mix up equal ones."""
-    taken, label = " ".join(str(each.get("tool_call_id")) for each in question.messages), str(number)
-    while f"call_{label}_" in taken:
+def _turn_label(number: int, request: Question) -> str:
+    """Return the turn's part of its calls' ids, `call_LABEL_INDEX`.
+
+    A history from another episode has such ids too, and clients mix up equal ones.
+    """
+    used_ids = " ".join(str(message.get("tool_call_id")) for message in request.messages)
+    label = str(number)
+    while f"call_{label}_" in used_ids:
         label += "b"
     return label
 
 
-def _request(call: dict[str, Any]) -> Request:
+def _tool_request(call: dict[str, Any]) -> Request:
     function = call["function"]
     return Request(function["name"], json.loads(function["arguments"]), call.get("error"), str(call.get("id", "")))

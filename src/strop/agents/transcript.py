@@ -1,4 +1,4 @@
-"""Grows an episode's tree turn by turn. Sampled and demonstrated turns get their context in the same way."""
+"""Grows an episode's token tree turn by turn. Sampled and demonstrated turns get their context in the same way."""
 
 import copy
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from strop.chat.calls import Schema, parameters_of
-from strop.chat.chat import Chat, Context
-from strop.chat.reasoning import separated
+from strop.chat.chat import Chat, ContextTokens
+from strop.chat.reasoning import with_reasoning_field
 from strop.data.conversations import Conversation
 from strop.episodes import routes
 from strop.episodes.episode import Author, Episode, Message, Segment
@@ -17,68 +17,106 @@ from strop.sampling.sampler import Generation
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _RecordedTurn:
     messages: list[Message]
-    """Up to and including the one that the policy wrote."""
+    """The conversation up to and including the message that the policy wrote."""
     tools: Sequence[Schema]
     leaf: int
+    """The index of the turn's segment."""
 
 
 class Transcript:
-    def __init__(self, episode: Episode, chat: Chat) -> None:
-        self._episode, self._chat = episode, chat
-        self._turns: list[_Turn] = []
+    """Maps conversations to places in an episode's token tree, so that a turn goes on from the tokens before it."""
 
-    def context(self, messages: list[Message], tools: Sequence[Schema]) -> tuple[int | None, Context]:
-        """The segment to go on from, and the tokens to add to it."""
-        for turn in sorted(self._turns, key=lambda turn: len(turn.messages))[::-1]:
-            known = len(turn.messages)
-            if messages[:known] == turn.messages and tools == turn.tools:
-                if context := self._chat.extend(messages, known, tools, self._episode.segments[turn.leaf].ids):
-                    return turn.leaf, context
-                break
+    def __init__(self, episode: Episode, chat: Chat) -> None:
+        self._episode = episode
+        self._chat = chat
+        self._turns: list[_RecordedTurn] = []
+
+    def context(self, messages: list[Message], tools: Sequence[Schema]) -> tuple[int | None, ContextTokens]:
+        """Return the segment from which a turn after `messages` goes on, and the tokens to add between the two.
+
+        A conversation that continues a recorded turn extends that turn's tokens. Any other is rendered afresh, and
+        forks from the longest prefix that the tree holds.
+        """
+        turn = self._turn_continued_by(messages, tools)
+        if turn:
+            sampled_ids = self._episode.segments[turn.leaf].ids
+            extension = self._chat.extend(messages, len(turn.messages), tools, sampled_ids)
+            if extension:
+                return turn.leaf, extension
         context = self._chat.start(messages, tools)
-        leaf, rest = self._episode.follow(context.ids)
-        return leaf, replace(context, ids=rest)
+        leaf, new_ids = self._episode.follow(context.ids)
+        return leaf, replace(context, ids=new_ids)
 
     def record(
         self,
-        context: Context,
+        context: ContextTokens,
         turn: Segment,
         messages: list[Message],
         tools: Sequence[Schema],
         experts: Sequence[routes.Choices] = (),
     ) -> None:
-        """`turn` has the leaf that came with `context` as its parent, and is the last of `messages`."""
-        leaf, body = turn.parent, max(len(context.ids) - context.opening, 0)
-        author: Author = "prompt" if leaf is None else "tool" if messages[-2]["role"] == "tool" else "user"
-        parts: list[tuple[Author, list[int]]] = [(author, context.ids[:body]), ("template", context.ids[body:])]
-        for writer, ids in parts:
-            if ids:
-                plain, images = without_patches(ids)
-                leaf = self._episode.append(Segment(leaf, writer, plain, self._chat.codec.decode(plain), images=images))
+        """Add a turn's new context to the tree, and then the turn.
+
+        `turn` has the segment that came with `context` as its parent, and is the last of `messages`.
+        """
+        author = context_author(messages[-2], is_root=turn.parent is None)
+        boundary = max(len(context.ids) - context.generation_prompt_tokens, 0)
+        leaf = self._append_context(turn.parent, author, context.ids[:boundary])
+        leaf = self._append_context(leaf, "template", context.ids[boundary:])
         turn = replace(turn, parent=leaf, routes=routes.stored(experts, self._episode.path(leaf)))
-        self._turns.append(_Turn(list(messages), tools, self._episode.append(turn)))
+        self._turns.append(_RecordedTurn(list(messages), tools, self._episode.append(turn)))
+
+    def _turn_continued_by(self, messages: list[Message], tools: Sequence[Schema]) -> _RecordedTurn | None:
+        """Return the turn whose conversation is the longest prefix of `messages`, and among equals the latest."""
+        for turn in reversed(sorted(self._turns, key=lambda turn: len(turn.messages))):  # noqa: C413
+            if messages[: len(turn.messages)] == turn.messages and tools == turn.tools:
+                return turn
+        return None
+
+    def _append_context(self, parent: int | None, author: Author, ids: list[int]) -> int | None:
+        if not ids:
+            return parent
+        plain_ids, images = without_patches(ids)
+        text = self._chat.codec.decode(plain_ids)
+        return self._episode.append(Segment(parent, author, plain_ids, text, images=images))
+
+
+def context_author(last_message: Message, is_root: bool) -> Author:
+    """Return the author of a segment of context that ends with this message."""
+    if is_root:
+        return "prompt"
+    return "tool" if last_message["role"] == "tool" else "user"
 
 
 def sampled_turn(parent: int | None, turn: Generation, text: str) -> Segment:
-    versions = tuple((version, len(list(run))) for version, run in groupby(turn.versions))
+    """Return a sampler's generation as a policy segment."""
+    versions = tuple((version, len(list(span))) for version, span in groupby(turn.versions))
     return Segment(parent, "policy", turn.ids, text, turn.logprobs, versions)
 
 
 def demonstrated(task: Conversation, chat: Chat, schemas: Sequence[Schema]) -> Episode:
-    """The episode that there would be if the policy had written the conversation's assistant messages."""
+    """Return the episode that there would be if the policy had written a supervised conversation's turns."""
+    _check_called_tools(task.prompt, schemas)
     episode = Episode(copy.deepcopy(task.row), reward=0.0, origin=task.origin)
-    transcript, known = Transcript(episode, chat), parameters_of(schemas)
-    for name in (call["function"]["name"] for message in task.prompt for call in message.get("tool_calls", ())):
-        if name not in known:
-            raise InputError(f"it calls {name!r}, which is among neither its own tools nor the recipe's")
-    whole = list(map(separated, task.prompt))
+    transcript = Transcript(episode, chat)
+    conversation = [with_reasoning_field(message) for message in task.prompt]
     for index in task.trained:
-        messages = whole[: index + 1]
+        messages = conversation[: index + 1]
         leaf, context = transcript.context(messages[:-1], schemas)
-        ids = chat.written(messages, schemas)
+        ids = chat.encode_turn(messages, schemas)
         turn = Segment(leaf, "demonstration", tuple(ids), chat.codec.decode(ids))
         transcript.record(context, turn, messages, schemas)
-        episode.messages, episode.reply = messages, messages[-1]["content"]
+        episode.messages = messages
+        episode.reply = messages[-1]["content"]
     return episode
+
+
+def _check_called_tools(messages: Sequence[Message], schemas: Sequence[Schema]) -> None:
+    known = parameters_of(schemas)
+    for message in messages:
+        for call in message.get("tool_calls", ()):
+            name = call["function"]["name"]
+            if name not in known:
+                raise InputError(f"it calls {name!r}, which is among neither its own tools nor the recipe's")

@@ -1,4 +1,4 @@
-"""Writes the assistant's turns with a sampler, and keeps their exact tokens."""
+"""Generates the assistant's turns with a sampler, and records their exact tokens in the episode."""
 
 import time
 from dataclasses import replace
@@ -13,66 +13,92 @@ from strop.episodes.messages import text_of
 from strop.sampling.sampler import Generate, Generation, SamplingParams
 
 
-class Writer(Protocol):
-    async def write(self, question: Question, rules: Rules, label: str) -> Answer:
-        """It adds to the episode's tree only if it returns. `label` is one that no other turn has."""
+class TurnWriter(Protocol):
+    """Generates one episode's turns for its `Policy`, and adds them to its token tree. A sampler or an API backs it."""
+
+    async def write(self, request: Question, limits: Rules, label: str) -> Answer:
+        """Generate a turn, or raise ContextFull. The tree grows only if this returns.
+
+        `label` goes into the ids of the turn's calls, and no other turn has the same one.
+        """
         ...
 
-    def tokens(self, question: Question) -> int:
-        """The length of the context that it would write in."""
+    def tokens(self, request: Question) -> int:
+        """Return the length of the context in which it would generate."""
         ...
 
 
 class TokenWriter:
+    """The `TurnWriter` for a sampler. It works token-in, token-out: what was sampled is never encoded again."""
+
     def __init__(self, episode: Episode, chat: Chat, generate: Generate) -> None:
-        self._episode, self._chat, self._generate = episode, chat, generate
-        self._transcript, self._prompt_tokens = Transcript(episode, chat), 0
+        self._episode = episode
+        self._chat = chat
+        self._generate = generate
+        self._transcript = Transcript(episode, chat)
+        self._prompt_tokens = 0  # the length of the first turn's context
 
-    async def write(self, question: Question, rules: Rules, label: str) -> Answer:
-        chat, messages, tools, started = self._chat, question.messages, question.tools, time.monotonic()
+    async def write(self, request: Question, limits: Rules, label: str) -> Answer:
+        started = time.monotonic()
+        chat, tools = self._chat, request.tools
         chat.check_tools(tools)
-        # Megabytes of text would take seconds to encode.
-        if (
-            len(str([[each | {"content": text_of(each)} for each in messages], tools]))
-            > rules.max_context_tokens * chat.codec.longest_token
-        ):
-            raise ContextFull(rules.max_context_tokens)
-        leaf, context = self._transcript.context(messages, tools)
+        self._refuse_huge_text(request, limits.max_context_tokens)
+        leaf, context = self._transcript.context(request.messages, tools)
         ids = self._episode.ids(leaf) + context.ids
-        self._prompt_tokens, most = self._prompt_tokens or len(ids), rules.max_context_tokens
-        most = min(most, self._prompt_tokens + (rules.max_response_tokens or most))
-        if (room := most - len(ids)) < 1:
-            raise ContextFull(most)
-        limit = min(rules.params.max_tokens, room, question.max_tokens or room)
-        callable_tools = [] if question.calls == "none" else tools
-        stops = (*chat.stop_strings(callable_tools, after_one_call=question.calls == "one"), *question.stop)
-        params = replace(rules.params, max_tokens=limit, stop_strings=stops)
-        turn = await self._sample(ids, params, question, context.in_reasoning)
+        room = self._room_after(len(ids), limits)
+        max_tokens = min(limits.params.max_tokens, room, request.max_tokens or room)
+        callable_tools = [] if request.calls == "none" else tools
+        stops = (*chat.stop_strings(callable_tools, after_one_call=request.calls == "one"), *request.stop)
+        params = replace(limits.params, max_tokens=max_tokens, stop_strings=stops)
+        turn = await self._sample(ids, params, request, context.in_reasoning)
 
-        is_cut, decode = turn.ended_by == "length", chat.codec.decode
-        split = chat.split(decode(turn.ids[: -1 if turn.ended_by == "stop_id" else None]), context.in_reasoning, tools)
-        if stop := min((each for each in question.stop if each in split.said), key=split.said.find, default=None):
-            split = replace(split, said=split.said.partition(stop)[0])
-        message = chat.message(split, [] if is_cut else callable_tools, label)
-        segment = replace(sampled_turn(leaf, turn, decode(turn.ids)), seconds=time.monotonic() - started)
-        self._transcript.record(context, segment, [*messages, message], tools, turn.routes)
-        answer = Answer(message, split.said, len(ids), len(turn.ids), stopped_at=stop)
-        return replace(answer, cut_by="max_context" if limit == room else "max_tokens") if is_cut else answer
+        is_cut = turn.ended_by == "length"
+        text_ids = turn.ids[:-1] if turn.ended_by == "stop_id" else turn.ids
+        reply = chat.split(chat.codec.decode(text_ids), context.in_reasoning, tools)
+        first_stop = min((stop for stop in request.stop if stop in reply.said), key=reply.said.find, default=None)
+        if first_stop:
+            reply = replace(reply, said=reply.said.partition(first_stop)[0])
+        message = chat.parse_message(reply, [] if is_cut else callable_tools, label)
 
-    def tokens(self, question: Question) -> int:
-        leaf, context = self._transcript.context(question.messages, question.tools)
+        segment = sampled_turn(leaf, turn, chat.codec.decode(turn.ids))
+        segment = replace(segment, seconds=time.monotonic() - started)
+        self._transcript.record(context, segment, [*request.messages, message], tools, turn.routes)
+        result = Answer(message, reply.said, len(ids), len(turn.ids), stopped_at=first_stop)
+        if is_cut:
+            return replace(result, cut_by="max_context" if max_tokens == room else "max_tokens")
+        return result
+
+    def tokens(self, request: Question) -> int:
+        leaf, context = self._transcript.context(request.messages, request.tools)
         return len(self._episode.ids(leaf)) + len(context.ids)
 
+    def _refuse_huge_text(self, request: Question, max_context_tokens: int) -> None:
+        """Raise ContextFull for text that cannot fit whatever its tokens are. Megabytes take seconds to encode."""
+        without_images = [message | {"content": text_of(message)} for message in request.messages]
+        if len(str([without_images, request.tools])) > max_context_tokens * self._chat.codec.longest_token:
+            raise ContextFull(max_context_tokens)
+
+    def _room_after(self, context_tokens: int, limits: Rules) -> int:
+        """Return how many tokens the episode's limits leave after a context, or raise ContextFull if it is none."""
+        self._prompt_tokens = self._prompt_tokens or context_tokens
+        max_length = limits.max_context_tokens
+        if limits.max_response_tokens:
+            max_length = min(max_length, self._prompt_tokens + limits.max_response_tokens)
+        if context_tokens >= max_length:
+            raise ContextFull(max_length)
+        return max_length - context_tokens
+
     async def _sample(
-        self, ids: list[int], params: SamplingParams, question: Question, in_reasoning: bool
+        self, ids: list[int], params: SamplingParams, request: Question, in_reasoning: bool
     ) -> Generation:
+        """Sample a turn, and go on past any stop string in its reasoning, where a call is only drafted."""
         turn = await self._generate(ids, params)
         while turn.ended_by == "stop_string":
-            split = self._chat.split(self._chat.codec.decode(turn.ids), in_reasoning, question.tools)
-            if any(stop in split.said for stop in params.stop_strings):
+            reply = self._chat.split(self._chat.codec.decode(turn.ids), in_reasoning, request.tools)
+            if any(stop in reply.said for stop in params.stop_strings):
                 break
-            # The call was only drafted in the reasoning, so the turn goes on.
-            if not (left := params.max_tokens - len(turn.ids)):
+            tokens_left = params.max_tokens - len(turn.ids)
+            if not tokens_left:
                 return replace(turn, ended_by="length")
-            turn = turn.then(await self._generate([*ids, *turn.ids], replace(params, max_tokens=left)))
+            turn = turn.then(await self._generate([*ids, *turn.ids], replace(params, max_tokens=tokens_left)))
         return turn

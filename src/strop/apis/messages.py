@@ -1,4 +1,4 @@
-"""Anthropic's Messages. There, tools' results are blocks of a user's message."""
+"""Anthropic's Messages API, in which a message is a list of blocks, and tool results are blocks of a user's message."""
 
 import json
 from collections.abc import Iterator
@@ -7,12 +7,13 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from strop.apis import body
-from strop.apis.body import Body, Event, Function, Memory, Part, Shown, Stops, Text
+from strop.apis.body import Body, Event, Memory
 from strop.apis.exchange import Answer, Json, Question, Refusal
+from strop.apis.fields import MAX_ITEMS, Function, Part, StopStrings, Text, TextOrImages
 from strop.episodes.episode import Message
 
-_ERRORS = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
-_DELTAS = {"thinking": "thinking_delta", "text": "text_delta", "tool_use": "input_json_delta"}
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
+_DELTA_TYPES = {"thinking": "thinking_delta", "text": "text_delta", "tool_use": "input_json_delta"}
 
 
 class _Text(Part):
@@ -38,7 +39,7 @@ class _Call(Part):
 
 
 class _Content(Part):
-    content: Shown = ""
+    content: TextOrImages = ""
 
 
 class _Result(_Content):
@@ -46,7 +47,7 @@ class _Result(_Content):
     tool_use_id: str
     is_error: bool | None = None
 
-    def plain(self) -> Message:
+    def as_message(self) -> Message:
         message = {"role": "tool", "tool_call_id": self.tool_use_id, "content": self.content}
         return message | ({"is_error": True} if self.is_error else {})
 
@@ -58,19 +59,25 @@ class _Message(Part):
         BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value),
     ]
 
-    def plain(self) -> list[Message]:
-        texts = [each.text for each in self.content if isinstance(each, _Text)]
-        thoughts = [each.thinking for each in self.content if isinstance(each, _Thinking)]
-        calls = [body.call(each.id, each.name, each.input) for each in self.content if isinstance(each, _Call)]
-        results = [each.plain() for each in self.content if isinstance(each, _Result)]
-        has_images = any(isinstance(each, _Image) for each in self.content)
-        if results or has_images if self.role == "assistant" else calls or thoughts:
+    def as_messages(self) -> list[Message]:
+        """Return it in OpenAI's form, where each tool result is a message of its own."""
+        texts = [block.text for block in self.content if isinstance(block, _Text)]
+        thoughts = [block.thinking for block in self.content if isinstance(block, _Thinking)]
+        calls = [
+            body.tool_call(block.id, block.name, block.input) for block in self.content if isinstance(block, _Call)
+        ]
+        results = [block.as_message() for block in self.content if isinstance(block, _Result)]
+        has_images = any(isinstance(block, _Image) for block in self.content)
+        has_foreign_blocks = (results or has_images) if self.role == "assistant" else (calls or thoughts)
+        if has_foreign_blocks:
             raise Refusal(400, f"A message of the {self.role} has a block that belongs to another role.", "messages")
         if self.role == "assistant":
-            return [body.assistant("".join(texts), "\n".join(thoughts), calls)]
-        shown = [each.model_dump() for each in self.content if isinstance(each, _Text | _Image)]
-        content = body.validated(_Content, {"content": shown}).content
-        return results + ([body.spoken(self.role, content)] if shown or not results else [])
+            return [body.assistant_message("".join(texts), "\n".join(thoughts), calls)]
+        parts = [block.model_dump() for block in self.content if isinstance(block, _Text | _Image)]
+        if results and not parts:
+            return results
+        content = body.validated(_Content, {"content": parts}).content
+        return [*results, body.input_message(self.role, content)]
 
 
 class _Tool(Function):
@@ -78,58 +85,78 @@ class _Tool(Function):
 
 
 class Messages(Body):
-    messages: list[_Message] = Field(max_length=body.MAX_ITEMS)
+    """A request to `/messages`."""
+
+    messages: list[_Message] = Field(max_length=MAX_ITEMS)
     system: Text = ""
-    tools: list[_Tool] = Field(default_factory=list, max_length=body.MAX_ITEMS)
+    tools: list[_Tool] = Field(default_factory=list, max_length=MAX_ITEMS)
     tool_choice: Json = Field(default_factory=dict)
-    stop_sequences: Stops = Field(default_factory=list)
+    stop_sequences: StopStrings = Field(default_factory=list)
 
     hints: ClassVar = {"thinking", "speed", "inference_geo"}
-    neutral: ClassVar = {"output_config": ({}, *({"effort": each} for each in ("low", "medium", "high", "max")))}
+    neutral_values: ClassVar = {
+        "output_config": ({}, *({"effort": effort} for effort in ("low", "medium", "high", "max")))
+    }
 
-    def question(self, memory: Memory) -> Question:
-        system, choice = [body.spoken("system", self.system)] if self.system else [], self.tool_choice
-        calls = body.calls_allowed(choice.get("type", "auto"), not choice.get("disable_parallel_tool_use"))
-        messages = [message for each in self.messages for message in each.plain()]
+    def turn_request(self, memory: Memory) -> Question:
+        system = [body.input_message("system", self.system)] if self.system else []
+        choice = self.tool_choice
+        calls = body.allowed_calls(choice.get("type", "auto"), not choice.get("disable_parallel_tool_use"))
+        messages = [message for sent in self.messages for message in sent.as_messages()]
         if messages and messages[-1]["role"] == "assistant":
             raise Refusal(400, "A reply cannot be prefilled: the conversation must end with a user's message.")
-        return self._question([*system, *messages], self.tools, calls, self.stop_sequences)
+        return self._turn_request([*system, *messages], self.tools, calls, self.stop_sequences)
 
-    def reply(self, answer: Answer) -> Json:
-        ended = "tool_use" if "tool_calls" in answer.message else "stop_sequence" if answer.stopped_at else "end_turn"
-        return answer.extra | {
+    def response(self, result: Answer) -> Json:
+        return result.extra | {
             "id": f"msg_{self._id}",
             "type": "message",
             "role": "assistant",
             "model": self.model,
-            "content": list(_blocks(answer.message)),
-            "stop_reason": "max_tokens" if answer.cut_by else ended,
-            "stop_sequence": answer.stopped_at,
-            "usage": {"input_tokens": answer.context_tokens, "output_tokens": answer.sampled_tokens},
+            "content": list(_blocks(result.message)),
+            "stop_reason": _stop_reason(result),
+            "stop_sequence": result.stopped_at,
+            "usage": {"input_tokens": result.context_tokens, "output_tokens": result.sampled_tokens},
         }
 
-    def events(self, answer: Answer) -> Iterator[Event]:
-        whole = self.reply(answer)
+    def events(self, result: Answer) -> Iterator[Event]:
+        whole = self.response(result)
         end = {key: whole[key] for key in ("stop_reason", "stop_sequence")}
-        begun: Json = whole | dict.fromkeys(end) | {"content": [], "usage": whole["usage"] | {"output_tokens": 0}}
-        events: list[tuple[str, Json]] = [("message_start", {"message": begun})]
+        start: Json = whole | dict.fromkeys(end) | {"content": [], "usage": whole["usage"] | {"output_tokens": 0}}
+        events: list[tuple[str, Json]] = [("message_start", {"message": start})]
         for index, block in enumerate(whole["content"]):
-            kind, is_call = block["type"], block["type"] == "tool_use"
-            empty: Json = {"input": {}} if is_call else {kind: ""}
-            more = {"partial_json": json.dumps(block["input"])} if is_call else {kind: block[kind]}
-            delta = {"type": _DELTAS[kind]} | more
-            events += [
-                ("content_block_start", {"index": index, "content_block": block | empty}),
-                ("content_block_delta", {"index": index, "delta": delta}),
-                ("content_block_stop", {"index": index}),
-            ]
+            events += _block_events(index, block)
         events += [("message_delta", {"delta": end, "usage": whole["usage"]}), ("message_stop", {})]
         return ((name, {"type": name} | data) for name, data in events)
 
     @staticmethod
     def error(refusal: Refusal) -> Json:
-        kind = _ERRORS.get(refusal.status, "invalid_request_error" if refusal.status < 500 else "api_error")
+        kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error" if refusal.status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+
+
+def _stop_reason(result: Answer) -> str:
+    if result.cut_by:
+        return "max_tokens"
+    if "tool_calls" in result.message:
+        return "tool_use"
+    return "stop_sequence" if result.stopped_at else "end_turn"
+
+
+def _block_events(index: int, block: Json) -> list[tuple[str, Json]]:
+    """Return the events that start a block empty, fill it with one delta, and stop it."""
+    kind = block["type"]
+    if kind == "tool_use":
+        empty: Json = block | {"input": {}}
+        delta = {"partial_json": json.dumps(block["input"])}
+    else:
+        empty = block | {kind: ""}
+        delta = {kind: block[kind]}
+    return [
+        ("content_block_start", {"index": index, "content_block": empty}),
+        ("content_block_delta", {"index": index, "delta": {"type": _DELTA_TYPES[kind]} | delta}),
+        ("content_block_stop", {"index": index}),
+    ]
 
 
 def _blocks(message: Message) -> Iterator[Json]:
@@ -138,5 +165,5 @@ def _blocks(message: Message) -> Iterator[Json]:
     if message["content"] or "tool_calls" not in message:
         yield {"type": "text", "text": message["content"]}
     for call in message.get("tool_calls", ()):
-        name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
-        yield {"type": "tool_use", "id": call["id"], "name": name, "input": arguments}
+        arguments = json.loads(call["function"]["arguments"])
+        yield {"type": "tool_use", "id": call["id"], "name": call["function"]["name"], "input": arguments}

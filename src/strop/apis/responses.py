@@ -1,4 +1,4 @@
-"""OpenAI's Responses. There, one assistant's message is a run of items."""
+"""OpenAI's Responses API, in which one assistant's message is a run of items: its reasoning, its text and its calls."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, ClassVar, Literal
@@ -6,15 +6,16 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PrivateAttr, field_validator
 
 from strop.apis import body
-from strop.apis.body import Arguments, Body, Event, Function, Memory, Part, Shown, Text
+from strop.apis.body import Body, Event, Memory
 from strop.apis.exchange import Answer, Json, Question, Refusal, Unsupported
+from strop.apis.fields import MAX_ITEMS, Arguments, Function, Part, Text, TextOrImages
 from strop.episodes.episode import Message
 
 
-class _Said(Part):
+class _Message(Part):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Shown
+    content: TextOrImages
 
 
 class _Reasoning(Part):
@@ -32,27 +33,29 @@ class _Call(Part):
 class _Result(Part):
     type: Literal["function_call_output"]
     call_id: str
-    output: Shown
+    output: TextOrImages
 
 
 class _Tool(Function):
     type: Literal["function"]
 
 
-_Item = _Said | _Reasoning | _Call | _Result
+_Item = _Message | _Reasoning | _Call | _Result
 
 
 class Responses(Body):
-    input: list[Annotated[_Item, Field(discriminator="type")]] = Field(max_length=body.MAX_ITEMS)
+    """A request to `/responses`. It may leave the earlier conversation to the server, with `previous_response_id`."""
+
+    input: list[Annotated[_Item, Field(discriminator="type")]] = Field(max_length=MAX_ITEMS)
     instructions: str | None = None
     previous_response_id: str | None = None
-    tools: list[_Tool] = Field(default_factory=list, max_length=body.MAX_ITEMS)
+    tools: list[_Tool] = Field(default_factory=list, max_length=MAX_ITEMS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: Json = Field(default_factory=dict)
 
     hints: ClassVar = {"reasoning", "stream_options"}
-    neutral: ClassVar = {
+    neutral_values: ClassVar = {
         "background": (False,),
         "include": ([], ["reasoning.encrypted_content"]),
         "top_logprobs": (0,),
@@ -63,57 +66,61 @@ class Responses(Body):
 
     @field_validator("input", mode="before")
     @classmethod
-    def _typed(cls, items: Any) -> Any:
+    def _expand_short_forms(cls, items: Any) -> Any:
+        """A string stands for one message of the user's, and an item without a type is a message."""
         items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-        if not isinstance(items, list) or len(items) > body.MAX_ITEMS:
+        if not isinstance(items, list) or len(items) > MAX_ITEMS:
             return items
         return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
 
-    def question(self, memory: Memory) -> Question:
+    def turn_request(self, memory: Memory) -> Question:
         if self.text.get("format") not in (None, {"type": "text"}):
             raise Unsupported("text", "the model cannot be held to a format")
-        if (previous := self.previous_response_id) and previous not in memory:
+        previous = self.previous_response_id
+        if previous and previous not in memory:
             raise Refusal(400, "This episode has no such response.", "previous_response_id")
-        self._memory, self._history = memory, [*memory.get(previous or "", ()), *_messages(self.input)]
-        system = [body.spoken("system", self.instructions)] if self.instructions else []
-        calls = body.calls_allowed(self.tool_choice, self.parallel_tool_calls)
-        return self._question([*system, *self._history], self.tools, calls)
+        self._memory = memory
+        self._history = [*memory.get(previous or "", ()), *_messages(self.input)]
+        system = [body.input_message("system", self.instructions)] if self.instructions else []
+        calls = body.allowed_calls(self.tool_choice, self.parallel_tool_calls)
+        return self._turn_request([*system, *self._history], self.tools, calls)
 
-    def reply(self, answer: Answer) -> Json:
-        self._memory[name := f"resp_{self._id}"] = [*self._history, answer.message]
-        read, written = answer.context_tokens, answer.sampled_tokens
-        return answer.extra | {
-            "id": name,
+    def response(self, result: Answer) -> Json:
+        response_id = f"resp_{self._id}"
+        self._memory[response_id] = [*self._history, result.message]
+        return result.extra | {
+            "id": response_id,
             "object": "response",
             "created_at": self._created,
-            "status": "incomplete" if answer.cut_by else "completed",
-            "incomplete_details": {"reason": "max_output_tokens"} if answer.cut_by else None,
+            "status": "incomplete" if result.cut_by else "completed",
+            "incomplete_details": {"reason": "max_output_tokens"} if result.cut_by else None,
             "error": None,
-            "output": list(self._items(answer)),
+            "output": list(self._items(result)),
             "usage": {
-                "input_tokens": read,
+                "input_tokens": result.context_tokens,
                 "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
-                "output_tokens": written,
+                "output_tokens": result.sampled_tokens,
                 "output_tokens_details": {"reasoning_tokens": 0},
-                "total_tokens": read + written,
+                "total_tokens": result.context_tokens + result.sampled_tokens,
             },
             **self.model_dump(
                 include={"model", "instructions", "previous_response_id", "tools", "tool_choice", "parallel_tool_calls"}
             ),
         }
 
-    def events(self, answer: Answer) -> Iterator[Event]:
-        whole = self.reply(answer)
-        begun: Json = whole | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
-        events: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+    def events(self, result: Answer) -> Iterator[Event]:
+        whole = self.response(result)
+        start: Json = whole | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
+        events: list[tuple[str, Json]] = [("created", {"response": start}), ("in_progress", {"response": start})]
         for index, item in enumerate(whole["output"]):
             events += [(name, {"output_index": index} | data) for name, data in _item_events(item)]
         events.append((whole["status"], {"response": whole}))
         for number, (name, data) in enumerate(events):
             yield f"response.{name}", {"type": f"response.{name}", "sequence_number": number} | data
 
-    def _items(self, answer: Answer) -> Iterator[Json]:
-        message, status = answer.message, {"status": "incomplete" if answer.cut_by else "completed"}
+    def _items(self, result: Answer) -> Iterator[Json]:
+        message = result.message
+        status = {"status": "incomplete" if result.cut_by else "completed"}
         if thought := message.get("reasoning_content"):
             content = [{"type": "reasoning_text", "text": thought}]
             yield {"type": "reasoning", "id": f"rs_{self._id}", "summary": [], "content": content} | status
@@ -121,11 +128,12 @@ class Responses(Body):
             content = [{"type": "output_text", "text": message["content"], "annotations": []}]
             yield {"type": "message", "id": f"msg_{self._id}", "role": "assistant", "content": content} | status
         for index, call in enumerate(message.get("tool_calls", ())):
-            names = {"type": "function_call", "id": f"fc_{self._id}_{index}", "call_id": call["id"]}
-            yield names | call["function"] | status
+            header = {"type": "function_call", "id": f"fc_{self._id}_{index}", "call_id": call["id"]}
+            yield header | call["function"] | status
 
 
 def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
+    """Yield the events that add an item empty, fill it with one delta, and finish it."""
     place = {"item_id": item["id"]}
     empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
     yield "output_item.added", {"item": item | empty | {"status": "in_progress"}}
@@ -142,18 +150,21 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
 
 
 def _messages(items: list[_Item]) -> list[Message]:
+    """Return the items as chat messages, joining those of one assistant's turn."""
     messages: list[Message] = []
-    for before, item in zip([None, *items], items, strict=False):
+    for previous, item in zip([None, *items], items, strict=False):
         if isinstance(item, _Result):
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
-        elif isinstance(item, _Said) and item.role != "assistant":
-            messages.append(body.spoken(item.role, item.content))
+        elif isinstance(item, _Message) and item.role != "assistant":
+            messages.append(body.input_message(item.role, item.content))
         else:
-            is_open = bool(messages) and messages[-1]["role"] == "assistant"
-            if not is_open or (isinstance(before, _Said) and not isinstance(item, _Call)):
-                messages.append(body.assistant("", None, []))
+            follows_assistant = bool(messages) and messages[-1]["role"] == "assistant"
+            # After a turn's text, only its calls can follow.
+            if not follows_assistant or (isinstance(previous, _Message) and not isinstance(item, _Call)):
+                messages.append(body.assistant_message("", None, []))
             if isinstance(item, _Call):
-                messages[-1].setdefault("tool_calls", []).append(body.call(item.call_id, item.name, item.arguments))
+                call = body.tool_call(item.call_id, item.name, item.arguments)
+                messages[-1].setdefault("tool_calls", []).append(call)
             elif item.content:
-                messages[-1]["content" if isinstance(item, _Said) else "reasoning_content"] = item.content
+                messages[-1]["content" if isinstance(item, _Message) else "reasoning_content"] = item.content
     return messages

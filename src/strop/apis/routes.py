@@ -1,4 +1,4 @@
-"""Carries a request from any of the APIs to a service, and its answer or its refusal back."""
+"""The HTTP layer: it carries a request in any of the APIs to a `Service`, and the result or the error back."""
 
 import asyncio
 import json
@@ -19,39 +19,47 @@ from strop.errors import shorten
 
 T = TypeVar("T")
 Show = Callable[[str, str], Awaitable[None]]
-"""Takes `content` or `reasoning_content`, and more of its text."""
+"""Streams a piece of a turn to the client. It takes the field, `content` or `reasoning_content`, and the new text."""
 
 _APIS: dict[str, type[Body]] = {"chat/completions": ChatCompletions, "responses": Responses, "messages": Messages}
 _MAX_BODY_BYTES = 16 * 2**20
-_STREAM = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
+_STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
 class Service(Protocol):
+    """What generates the turns behind a base URL: one episode of the gateway, or the agent of `strop serve`."""
+
     name: str
-    """Of its model."""
+    """The name under which `/models` lists its model."""
     ignored: Collection[str]
-    """Options that are dropped unread."""
+    """The options that are dropped from requests unread."""
 
     @property
-    def memory(self) -> Memory: ...
-
-    async def answer(self, question: Question, show: Show | None) -> Answer:
-        """`show` is there if the client streams."""
+    def memory(self) -> Memory:
+        """The conversations that a later request may continue by their id."""
         ...
 
-    def refused(self, refusal: Refusal) -> None: ...
+    async def answer(self, request: Question, show: Show | None, /) -> Answer:
+        """Generate a turn, or raise a `Refusal`. `show` is given if the client streams, and need not be used."""
+        ...
+
+    def refused(self, refusal: Refusal) -> None:
+        """Take note that a request for a turn was refused."""
+        ...
 
 
 class Exchange:
-    """One request. Whatever works on it is cancelled when its client goes."""
+    """One HTTP request and its response, over ASGI. The work on it is cancelled if its client disconnects."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self.request, self._send = Request(scope, receive), send
+        self.request = Request(scope, receive)
+        self._send = send
         self.path: str = scope["path"].rstrip("/")
         self._api = next((api for route, api in _APIS.items() if self.path.endswith(f"/{route}")), None)
         self._is_streaming = False
 
     async def handle(self, work: Callable[["Exchange"], Awaitable[None]]) -> None:
+        """Run `work`, which sends the response. If it raises a `Refusal`, send that as the client's API would."""
         try:
             await work(self)
         except ClientDisconnect:
@@ -65,33 +73,40 @@ class Exchange:
                 await self.send(error, refusal.status)
 
     async def converse(self, service: Service, route: str) -> None:
-        """`route` is the path from the base URL on. Anthropic's clients add a `/v1` to it, and OpenAI's do not."""
+        """Serve a request to one of the APIs, or for the list of models. `route` is the path from the base URL on."""
+        # Anthropic's clients add a `/v1` to the base URL, and OpenAI's do not.
         route = route.removeprefix("/v1").removeprefix("/v1")[1:]
         if route == "models" and self.request.method == "GET":
             model = {"id": service.name, "object": "model", "created": 0, "owned_by": "strop"}
-            return await self.send({"object": "list", "data": [model]})
+            await self.send({"object": "list", "data": [model]})
+            return
         if route not in _APIS:
             raise Refusal(404, f"There is no route {shorten(route, 60)!r}. Known: {', '.join(_APIS)}, models.")
 
         async def show(field: str, text: str) -> None:
-            if event := body.partial(field, text):
+            if event := body.partial_event(field, text):
                 await self._stream([event], is_last=False)
 
         try:
             body = _APIS[route].read(await self.json(), service.ignored)
-            question = body.question(service.memory)
-            answer = await self.while_connected(service.answer(question, show if body.stream else None))
+            request = body.turn_request(service.memory)
+            result = await self.while_connected(service.answer(request, show if body.stream else None))
         except Refusal as refusal:
             service.refused(refusal)
             raise
-        await (self._stream(body.events(answer), is_last=True) if body.stream else self.send(body.reply(answer)))
+        if body.stream:
+            await self._stream(body.events(result), is_last=True)
+        else:
+            await self.send(body.response(result))
 
     async def json(self) -> Json:
+        """Read the body of a POST, which must be a JSON object of a limited size. An empty body counts as `{}`."""
         if self.request.method != "POST":
             raise Refusal(405, "This route takes a POST.")
-        data, too_large = bytearray(), Refusal(413, f"A request may have {_MAX_BODY_BYTES // 2**20} MB.")
+        too_large = Refusal(413, f"A request may have {_MAX_BODY_BYTES // 2**20} MB.")
         if int(self.request.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
             raise too_large
+        data = bytearray()
         async for chunk in self.request.stream():
             data += chunk
             if len(data) > _MAX_BODY_BYTES:
@@ -105,29 +120,36 @@ class Exchange:
         return value
 
     async def while_connected(self, work: Awaitable[T]) -> T:
-        """Only once the body has been read: all that can then arrive is the end of the connection."""
-        task, gone = asyncio.ensure_future(work), asyncio.ensure_future(self.request.receive())
+        """Await `work`, but cancel it if the client disconnects.
+
+        The body must have been read, so that the end of the connection is all that can still arrive.
+        """
+        task = asyncio.ensure_future(work)
+        disconnect = asyncio.ensure_future(self.request.receive())
         try:
-            await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
             if not task.done():
                 raise ClientDisconnect
             return task.result()
         finally:
             task.cancel()
-            gone.cancel()
+            disconnect.cancel()
 
     async def send(self, value: Json, status: int = 200) -> None:
+        """Send a JSON response."""
         data = pydantic_core.to_json(value, inf_nan_mode="null")
-        await Response(data, status, media_type="application/json")(
-            self.request.scope, self.request.receive, self._send
-        )
+        response = Response(data, status, media_type="application/json")
+        await response(self.request.scope, self.request.receive, self._send)
 
     async def _stream(self, events: Iterable[Event], is_last: bool) -> None:
         if not self._is_streaming:
             self._is_streaming = True
-            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM})
-        text = "".join(
-            f"event: {name}\n" * bool(name) + f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
-            for name, data in events
-        )
+            await self._send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+        text = "".join(map(_event_text, events))
         await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})
+
+
+def _event_text(event: Event) -> str:
+    name, data = event
+    text = f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n"
+    return f"event: {name}\n{text}" if name else text

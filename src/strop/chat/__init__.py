@@ -1,1 +1,1 @@
-"""Between messages and tokens: chat templates and tool-call formats."""
+"""Converts between messages and tokens: chat templates, reasoning, and tool-call formats. Start with `chat.py`."""

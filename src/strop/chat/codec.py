@@ -1,4 +1,4 @@
-"""Text to ids and back. Text that merely spells a control token, such as a tool's output, stays ordinary text."""
+"""Encodes and decodes text so that what merely spells a control token, as a tool's output may, stays ordinary text."""
 
 import json
 import re
@@ -11,13 +11,19 @@ from tokenizers import Tokenizer
 from strop.episodes.images import without_patches
 from strop.errors import InputError
 
-# A noncharacter. Inside a control token's spelling it prevents the match, and the normalizer then removes it.
-_MARK = "\ufdd0"
-EDGE = "\ufdd1"
-"""Another, which is put around an image's URL."""
+_ESCAPE_MARK = "\ufdd0"
+"""A Unicode noncharacter. Inside a control token's spelling it prevents the match, and the normalizer removes it."""
+URL_MARK = "\ufdd1"
+"""Another noncharacter, which is put around an image's URL in rendered text."""
+_ANY_MARK = re.compile(f"[{_ESCAPE_MARK}{URL_MARK}]")
 
 
 class Codec:
+    """The model's tokenizer, with a way to escape control tokens in text that the chat template did not write.
+
+    It never adds special tokens, truncates or pads, and decoding keeps special tokens.
+    """
+
     def __init__(self, tokenizer: Any) -> None:
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise InputError("model: its tokenizer has no tokenizer.json, which strop needs")
@@ -25,49 +31,57 @@ class Codec:
         self._stock.no_truncation()
         self._stock.no_padding()
         added = self._stock.get_added_tokens_decoder()
-        self.control_ids: dict[str, int] = {each.content: id for id, each in added.items() if each.content.strip()}
+        self.control_ids: dict[str, int] = {token.content: id for id, token in added.items() if token.content.strip()}
+        """The id of each control token: the special ones, and other added ones such as `<tool_call>`."""
         vocabulary = self._stock.get_vocab()
         self.vocabulary: int = max(vocabulary.values()) + 1
+        """One more than the highest token id. A model's head may have more rows."""
         self.longest_token: int = max(map(len, vocabulary))
-        self._control = _any_of(self.control_ids)
+        """The most characters that one token has."""
+        self._control_pattern = _any_of(self.control_ids)
         self.special_tokens = special_tokens(self._stock)
-        self._special = _any_of(self.special_tokens)
+        self._special_pattern = _any_of(self.special_tokens)
 
     def escape(self, value: Any, untrusted: bool = False) -> Any:
-        """Disarms special tokens in all strings. If `untrusted`, also other added ones, such as `<tool_call>`."""
+        """Return a JSON value with the special tokens in all its strings marked, so that `encode` takes them as text.
+
+        If it is `untrusted`, as a tool's output is, that goes for every control token.
+        """
         if isinstance(value, str):
-            pattern = self._control if untrusted else self._special
-            return pattern.sub(
-                lambda found: found[0][0] + _MARK + found[0][1:], re.sub(f"[{_MARK}{EDGE}]", "\ufffd", value)
-            )
+            text = _ANY_MARK.sub("\ufffd", value)  # so that no text can bring marks of its own
+            pattern = self._control_pattern if untrusted else self._special_pattern
+            return pattern.sub(lambda match: match[0][0] + _ESCAPE_MARK + match[0][1:], text)
         if isinstance(value, dict):
-            return {self.escape(key, untrusted): self.escape(each, untrusted) for key, each in value.items()}
-        return [self.escape(each, untrusted) for each in value] if isinstance(value, list) else value
+            return {self.escape(key, untrusted): self.escape(item, untrusted) for key, item in value.items()}
+        return [self.escape(item, untrusted) for item in value] if isinstance(value, list) else value
 
     def encode(self, text: str) -> list[int]:
-        tokenizer = self._escaping if _MARK in text else self._stock
+        tokenizer = self._escaping if _ESCAPE_MARK in text else self._stock
         ids: list[int] = tokenizer.encode(text, add_special_tokens=False).ids
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        text: str = self._stock.decode(
-            without_patches(ids)[0] if min(ids, default=0) < 0 else ids, skip_special_tokens=False
-        )
+        if min(ids, default=0) < 0:  # an image's patches are shown as its placeholders
+            ids, _ = without_patches(ids)
+        text: str = self._stock.decode(ids, skip_special_tokens=False)
         return text
 
     @cached_property
     def _escaping(self) -> Any:
+        """A copy of the tokenizer that removes the escape marks, after it has looked for control tokens."""
         spec = json.loads(self._stock.to_str())
-        remove = {"type": "Replace", "pattern": {"String": _MARK}, "content": ""}
-        spec["normalizer"] = {"type": "Sequence", "normalizers": [remove, *filter(None, [spec["normalizer"]])]}
+        remove_marks = {"type": "Replace", "pattern": {"String": _ESCAPE_MARK}, "content": ""}
+        spec["normalizer"] = {"type": "Sequence", "normalizers": [remove_marks, *filter(None, [spec["normalizer"]])]}
         for token in spec["added_tokens"]:
             token["normalized"] = False  # or it would be matched once the mark is gone
         return Tokenizer.from_str(json.dumps(spec))
 
 
 def special_tokens(tokenizer: Any) -> list[str]:
-    return [each.content for each in tokenizer.get_added_tokens_decoder().values() if each.special]
+    """Return the text of each special token of a `tokenizers.Tokenizer`."""
+    return [token.content for token in tokenizer.get_added_tokens_decoder().values() if token.special]
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern for those tokens that can be escaped. One of a single character has no room for a mark."""
     return re.compile("|".join(re.escape(token) for token in tokens if len(token) > 1) or "(?!)")

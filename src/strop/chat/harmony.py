@@ -1,37 +1,41 @@
-"""gpt-oss writes a turn as several messages, each on a channel: its reasoning, its answer, or a call."""
+"""Parses Harmony, in which gpt-oss writes a turn as several messages on channels: reasoning, an answer or a call."""
 
 import re
-from collections.abc import Mapping
 
-from strop.chat.calls import Parsed, ParsedCall, Schema, whole_json, with_arguments
-from strop.chat.reasoning import Split
+from strop.chat.calls import Parsed, ParsedCall, ToolParameters, call_with_arguments, parse_json
+from strop.chat.reasoning import ReplyParts
 
-_BETWEEN = re.compile(r"<\|end\|>(?:<\|start\|>assistant)?")
-_CALL = "<|start|>assistant"
+_MESSAGE_BOUNDARY = re.compile(r"<\|end\|>(?:<\|start\|>assistant)?")
+_MESSAGE_START = "<|start|>assistant"
 _RECIPIENT = re.compile(r"\bto=(?:functions\.)?([\w.-]*)")
 
 
-def split(text: str) -> Split:
-    """A call stays in what is said, with its header."""
-    thoughts, said = [], ""
-    for number, message in enumerate(_BETWEEN.split(text)):
-        header, has_body, body = message.partition("<|message|>")
-        if has_body and _RECIPIENT.search(header):
-            said += _CALL + message
+def split(text: str) -> ReplyParts:
+    """Take the `analysis` channel as the reasoning. A call stays in the rest with its header, for `parse` to read."""
+    thoughts = []
+    said = ""
+    for index, message in enumerate(_MESSAGE_BOUNDARY.split(text)):
+        header, separator, body = message.partition("<|message|>")
+        if separator and _RECIPIENT.search(header):
+            said += _MESSAGE_START + message
         elif "<|channel|>analysis" in header:
             thoughts.append(body)
-        else:
-            said += body if has_body or number or "<|channel|>" in header else message
-    return Split("\n".join(thoughts) if thoughts else None, said)
+        elif separator or index > 0 or "<|channel|>" in header:
+            said += body
+        else:  # the model wrote plain text, with no header at all
+            said += message
+    return ReplyParts("\n".join(thoughts) if thoughts else None, said)
 
 
-def parse(text: str, tools: Mapping[str, Schema]) -> Parsed:
-    header, has_body, body = text.partition("<|message|>")
-    said, opener, header = header.rpartition(_CALL)
-    if not (has_body and (recipient := _RECIPIENT.search(header))):
+def parse(text: str, tools: ToolParameters) -> Parsed:
+    """Parse a message to `functions.NAME`, whose body is the arguments. A turn ends with its one call."""
+    before_body, separator, body = text.partition("<|message|>")
+    content, start, header = before_body.rpartition(_MESSAGE_START)
+    recipient = _RECIPIENT.search(header)
+    if not (separator and recipient):
         return text, []
-    written = opener + header + has_body + body
+    written = start + header + separator + body
     try:
-        return said, [with_arguments(written, recipient[1], whole_json(body.strip() or "{}"))]
+        return content, [call_with_arguments(written, recipient[1], parse_json(body.strip() or "{}"))]
     except ValueError as error:
-        return said, [ParsedCall(written, recipient[1], error=f"the arguments are not valid JSON: {error}")]
+        return content, [ParsedCall(written, recipient[1], error=f"the arguments are not valid JSON: {error}")]

@@ -1,4 +1,4 @@
-"""Separates reasoning from the rest of a reply, so that a call drafted in it is never run."""
+"""Separates a model's reasoning from the rest of its reply, so that a call that it only drafts there is never run."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,51 +10,60 @@ OPEN, CLOSE = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
-class Split:
+class ReplyParts:
+    """A sampled turn's text, in two parts."""
+
     reasoning: str | None
+    """The reasoning without its tags, or None if the turn has none."""
     said: str
+    """All the rest, with any tool calls still as they were written."""
 
 
-def split(text: str, starts_inside: bool, call_openers: Sequence[str]) -> Split:
-    """After a call has begun, a think tag is part of its arguments."""
-    thoughts, said, inside = [], "", starts_inside
-    while text or inside:
-        if inside:
-            thought, closed, text = text.partition(CLOSE)
+def split(text: str, starts_inside: bool, call_openers: Sequence[str]) -> ReplyParts:
+    """Take the reasoning in `<think>` tags out of a turn. After a call has begun, such a tag is part of that call."""
+    thoughts = []
+    said = ""
+    is_inside = starts_inside
+    while text or is_inside:
+        if is_inside:
+            thought, _, text = text.partition(CLOSE)
             thoughts.append(thought.strip())
-            if not closed:
-                break
-            inside = False
-        else:
-            before, opened, after = text.partition(OPEN)
-            inside = bool(opened) and not any(opener in before for opener in call_openers)
-            said, text = (said + before, after) if inside else (said + text, "")
-    return Split("\n".join(thoughts), said.lstrip()) if thoughts else Split(None, said)
+            is_inside = False
+            continue
+        before, tag, after = text.partition(OPEN)
+        if not tag or any(opener in before for opener in call_openers):
+            said += text
+            break
+        said += before
+        text = after
+        is_inside = True
+    return ReplyParts("\n".join(thoughts), said.lstrip()) if thoughts else ReplyParts(None, said)
 
 
-def separated(message: Message) -> Message:
-    """Datasets often have an assistant's reasoning at the start of its text."""
-    thought, closed, said = text_of(message).partition(CLOSE)
-    if (
-        message["role"] != "assistant"
-        or message.get("reasoning_content")
-        or not (closed and thought.lstrip().startswith(OPEN))
-    ):
+def with_reasoning_field(message: Message) -> Message:
+    """Move reasoning from the start of an assistant's text, where datasets often have it, to `reasoning_content`."""
+    if message["role"] != "assistant" or message.get("reasoning_content"):
         return message
-    return message | {"content": said.lstrip(), "reasoning_content": thought.lstrip().removeprefix(OPEN).strip()}
+    thought, tag, said = text_of(message).lstrip().partition(CLOSE)
+    if not (tag and thought.startswith(OPEN)):
+        return message
+    return message | {"content": said.lstrip(), "reasoning_content": thought.removeprefix(OPEN).strip()}
 
 
 def is_open(prompt: str) -> bool:
-    """Some templates end the prompt with the opening tag."""
+    """Return whether the prompt ends with the opening tag, as some templates' generation prompts do."""
     return prompt.rstrip().endswith(OPEN)
 
 
-def inline(reasoning: str, content: str) -> str:
+def with_think_tags(reasoning: str, content: str) -> str:
+    """Return a message's reasoning and content as one text, as a model would write it."""
     return f"{OPEN}\n{reasoning}\n{CLOSE}\n\n{content}"
 
 
-def continuing(prompt: str, reply: str) -> str:
-    """The reply as it goes on from the prompt, which may have opened the tag."""
+def after_prompt(prompt: str, reply: str) -> str:
+    """Return the reply as it goes on from the prompt. If that has opened the reasoning, the reply must close it."""
     if not is_open(prompt):
         return reply
-    return (reply if reply.startswith(OPEN) else inline("", reply)).removeprefix(OPEN).removeprefix("\n")
+    if not reply.startswith(OPEN):
+        reply = with_think_tags("", reply)
+    return reply.removeprefix(OPEN).removeprefix("\n")

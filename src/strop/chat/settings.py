@@ -21,11 +21,17 @@ ToolFormat = Literal[
     "search-r1",
     "sql",
 ]
+"""How the model writes tool calls. `auto` finds the format of its chat template, and the last four are inline."""
 
 
 class ChatSettings(Settings):
+    """How messages are rendered for the model: its chat template, and what happens to its earlier reasoning."""
+
     template: LocalPath | None = None
-    """A Jinja file to use instead of the model's own template."""
+    """A Jinja file to use instead of the model's own chat template. Checkpoints and exports carry it."""
     template_args: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as `{enable_thinking: false}`. One that it does not use is an error."""
     reasoning: Literal["template", "keep", "strip"] = "template"
-    """What later turns see of earlier reasoning."""
+    """Whether later turns see earlier reasoning: with `template` if the chat template shows it, as at inference, with
+    `keep` always, unless an agent edits the history, and with `strip` never. Wherever reasoning is dropped the episode
+    forks, so each turn is trained in the context in which it was sampled."""

@@ -1,8 +1,9 @@
-"""A model's chat template, and what can be learnt about it by rendering probes."""
+"""A model's chat template, and what can be learnt about it by rendering small probe conversations."""
 
 import json
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -10,130 +11,165 @@ from typing import Any
 
 import jinja2
 
-from strop.chat import images as pictures
-from strop.chat import tool_call_style as spelling
+from strop.chat import images, tool_call_style
 from strop.chat.calls import Schema, parameters_of
 from strop.chat.codec import Codec
 from strop.chat.formats import FORMATS
 from strop.chat.settings import ChatSettings
-from strop.chat.tool_call_style import SPELLINGS, ToolCallStyle
+from strop.chat.tool_call_style import STYLES, ToolCallStyle
 from strop.episodes.episode import Message
 from strop.errors import InputError
 
 SENTINEL = "STROPSENTINEL7391"
-_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+"""A word that no template writes by itself. In rendered text, it shows whether and where a field was put."""
+_STRFTIME_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+
+# The parts of the probe conversations.
 _USER = {"role": "user", "content": "Hello"}
-_SAID = {"role": "assistant", "content": SENTINEL}
+_REPLY = {"role": "assistant", "content": SENTINEL}
 _PARAMETERS = {"type": "object", "properties": {"text": {"type": "string", "description": "Text."}}}
 _TOOLS = [{"type": "function", "function": {"name": "probe", "description": SENTINEL, "parameters": _PARAMETERS}}]
 _CALL = {"id": "call_0_0", "type": "function", "function": {"name": "probe", "arguments": {"text": SENTINEL}}}
-_CALLED = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-_RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "name": "probe", "content": "the result"}
+_CALLING_TURN = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+_RESULT_TEXT = "the result"
+_RESULT = {"role": "tool", "tool_call_id": _CALL["id"], "name": "probe", "content": _RESULT_TEXT}
+
+
+@dataclass(frozen=True)
+class _CallSupport:
+    """How a template handles tool calls."""
+
+    format: str
+    """The name of the format in which it writes them."""
+    style: ToolCallStyle
+    """How it must be given them."""
+    example: str
+    """The probe's call, as it wrote it."""
 
 
 class Template:
+    """A Jinja chat template. Its properties are found by probing it, so no model needs a table of its own."""
+
     def __init__(self, tokenizer: Any, codec: Codec, settings: ChatSettings, today: date) -> None:
-        self._tokenizer, self._codec = tokenizer, codec
-        self.source = _source(tokenizer, settings)
+        self._tokenizer = tokenizer
+        self._codec = codec
+        self.source = _read_source(tokenizer, settings)
         for name in settings.template_args:
             if name not in self.source:
                 raise InputError(f"chat.template_args: the chat template makes no use of {name!r}")
         # A template that prints the date must print the same one for a whole run.
-        self._dated = _NOW.sub(lambda call: repr(today.strftime(call[2])), self.source)
+        self._dated_source = _STRFTIME_NOW.sub(lambda call: repr(today.strftime(call[2])), self.source)
         self._arguments = settings.template_args
         self._needs_parts = False
-        if SENTINEL not in self._tried([_USER, _SAID]):  # SmolVLM's shows nothing of a plain string
+        if SENTINEL not in self._probe([_USER, _REPLY]):  # SmolVLM's shows nothing of a plain string
             self._needs_parts = "image" in self.source
-        answered = self._apply([_USER, _SAID, _USER], [], False)
-        if not (end := self._token_after(answered)):
+
+        end_of_turn = self._token_after_sentinel(self._apply([_USER, _REPLY, _USER], [], add_generation_prompt=False))
+        if not end_of_turn:
             raise InputError("chat: the template does not end an assistant's message with a special token")
-        self.end_of_turn = end
-        self.end_of_reply = self._token_after(self._tried([_USER, _SAID])) or end
-        """What the policy writes. gpt-oss has another token for it than its history has."""
-        own_ends = {each.end for each in FORMATS.values() if each.end in codec.control_ids and each.end in self.source}
-        self.end_of_call = min(own_ends, default=self.end_of_reply)
-        self.opening = self._apply([_USER], []).removeprefix(self._apply([_USER], [], False))
+        self.end_of_turn = end_of_turn
+        """The token that follows an assistant's message in a history."""
+        self.end_of_reply = self._token_after_sentinel(self._probe([_USER, _REPLY])) or end_of_turn
+        """The token with which the policy ends a reply. gpt-oss has another one for that than its history has."""
+        call_ends = {call_format.end for call_format in FORMATS.values()}
+        used_call_ends = [token for token in call_ends if token in codec.control_ids and token in self.source]
+        self.end_of_call = min(used_call_ends, default=self.end_of_reply)
+        """The token with which the policy ends a turn that has calls."""
+        without_prompt = self._apply([_USER], [], add_generation_prompt=False)
+        self.generation_prompt = self._apply([_USER], [], add_generation_prompt=True).removeprefix(without_prompt)
         """What the template adds to ask for a reply."""
         self.has_channels = "<|channel|>analysis" in self.source
-        thought = {"role": "assistant", "content": "Yes", "reasoning_content": SENTINEL}
-        self.knows_reasoning = self.has_channels or SENTINEL in self._tried([_USER, thought])
-        self._takes_system = SENTINEL in self._tried([{"role": "system", "content": SENTINEL}, _USER])
-        self._takes_silence = bool(self._tried([_USER, _SAID | {"content": ""}, _USER]))
-        self._takes_stray_results = bool(self._tried([_USER, _SAID, _RESULT]))
+        """Whether it is gpt-oss's, in which one turn is several messages."""
+        reasoned_reply = {"role": "assistant", "content": "Yes", "reasoning_content": SENTINEL}
+        self.shows_reasoning = self.has_channels or SENTINEL in self._probe([_USER, reasoned_reply])
+        """Whether it renders a message's `reasoning_content`."""
+        self._takes_system = SENTINEL in self._probe([{"role": "system", "content": SENTINEL}, _USER])
+        self._takes_empty_content = bool(self._probe([_USER, _REPLY | {"content": ""}, _USER]))
+        self._takes_stray_results = bool(self._probe([_USER, _REPLY, _RESULT]))
 
-    def render(self, messages: Sequence[Message], tools: Sequence[Schema], ask: bool = True) -> str:
-        if tools and not self._describes_tools and (calls := self._calls):
-            messages = spelling.with_system(messages, _description(tools, calls[2]))
+    def render(self, messages: Sequence[Message], tools: Sequence[Schema], add_generation_prompt: bool = True) -> str:
+        """Return a conversation as text, after rewriting whatever this template would refuse or leave out."""
+        if tools and not self._describes_tools and self._call_support:
+            messages = tool_call_style.with_system(messages, _describe_tools(tools, self._call_support.example))
         if not self._takes_system:
-            messages = spelling.without_system(messages)
+            messages = tool_call_style.without_system(messages)
         if not self._takes_stray_results:
-            messages = spelling.without_stray_results(messages)
-        if not self._takes_silence:
-            messages = [
-                each if each["content"] or "tool_calls" in each else each | {"content": " "} for each in messages
-            ]
+            messages = tool_call_style.without_stray_results(messages)
+        if not self._takes_empty_content:
+            messages = [tool_call_style.without_empty_content(message) for message in messages]
         if self.has_channels:
-            messages = list(map(spelling.with_thinking, messages))
-        if any("tool_calls" in each for each in messages) and self._calls:
-            messages = self._calls[1].of(messages)
-        return self._apply(messages, tools, ask)
+            messages = [tool_call_style.with_thinking(message) for message in messages]
+        if any("tool_calls" in message for message in messages) and self._call_support:
+            messages = self._call_support.style.apply(messages)
+        return self._apply(messages, tools, add_generation_prompt)
 
-    def call_format(self, asked: str) -> str:
-        """Checks the recipe's `tool_format` against the template, by having it write a call and parsing that."""
+    def call_format(self, requested: str) -> str:
+        """Return the name of the format that it writes calls in. Raise if the recipe's `tool_format` is another."""
         cure = "Set `tool_format: tags`, which needs nothing of the template"
-        if not self._calls and not self._describes_tools:
+        if not self._call_support and not self._describes_tools:
             raise InputError(
                 f"tool_format: the chat template ignores tools, so the model would never see them. {cure}."
             )
-        if not self._calls:
+        if not self._call_support:
             raise InputError(f"tool_format: strop cannot read calls as the chat template writes them. {cure}.")
-        if asked not in ("auto", name := self._calls[0]):
-            raise InputError(f"tool_format: the chat template writes calls as {name}, not {asked}. Use `auto`.")
+        name = self._call_support.format
+        if requested not in ("auto", name):
+            raise InputError(f"tool_format: the chat template writes calls as {name}, not {requested}. Use `auto`.")
         return name
 
     @cached_property
-    def placeholder(self) -> str:
-        """What it writes for an image. Empty if it knows of none."""
+    def image_placeholder(self) -> str:
+        """What it writes for an image. It is empty if the template knows of no images."""
         text = {"type": "text", "text": SENTINEL}
-        shown = self._tried([{"role": "user", "content": [text, {"type": "image"}, text]}]).split(SENTINEL)
-        return shown[1] if len(shown) == 3 and any(token in shown[1] for token in self._codec.control_ids) else ""
+        pieces = self._probe([{"role": "user", "content": [text, {"type": "image"}, text]}]).split(SENTINEL)
+        if len(pieces) == 3 and any(token in pieces[1] for token in self._codec.control_ids):
+            return pieces[1]
+        return ""
 
     @cached_property
     def _describes_tools(self) -> bool:
-        return SENTINEL in self._tried([_USER], _TOOLS)
+        return SENTINEL in self._probe([_USER], _TOOLS)
 
     @cached_property
-    def _calls(self) -> tuple[str, ToolCallStyle, str] | None:
-        """The format that it writes calls in, how it must be given them, and one of them."""
-        for way in SPELLINGS:
-            text = self._tried(way.of([_USER, _CALLED, _RESULT]), _TOOLS).rpartition(_USER["content"])[2]
-            if "the result" not in text or (place := text.find(SENTINEL)) < 0:
+    def _call_support(self) -> _CallSupport | None:
+        """Have the template write a call, in each style in turn, and find the parser that reads it back."""
+        for style in STYLES:
+            turn = self._render_probe_call(style)
+            if turn is None:
                 continue
-            turn = text[: min(text.find(each, place) % len(text) for each in (self.end_of_call, "the result"))]
-            for name, format in FORMATS.items():
-                calls = format.parse(turn[max(turn.find(format.opener), 0) :], parameters_of(_TOOLS))[1]
-                if [(each.name, each.arguments) for each in calls] == [("probe", {"text": SENTINEL})]:
-                    return name, way, turn[max(turn.find(format.section or format.opener), 0) :]
+            for name, call_format in FORMATS.items():
+                _, calls = call_format.parse(_starting_at(call_format.opener, turn), parameters_of(_TOOLS))
+                if [(call.name, call.arguments) for call in calls] == [("probe", {"text": SENTINEL})]:
+                    return _CallSupport(name, style, _starting_at(call_format.section or call_format.opener, turn))
         return None
 
-    def _token_after(self, text: str) -> str | None:
+    def _render_probe_call(self, style: ToolCallStyle) -> str | None:
+        """Return the text of a turn with a call, or None if the template drops the call or its result."""
+        rendered = self._probe(style.apply([_USER, _CALLING_TURN, _RESULT]), _TOOLS)
+        text = rendered.rpartition(_USER["content"])[2]
+        if _RESULT_TEXT not in text or SENTINEL not in text:
+            return None
+        ends = [text.find(end, text.find(SENTINEL)) for end in (self.end_of_call, _RESULT_TEXT)]
+        return text[: min((end for end in ends if end >= 0), default=-1)]
+
+    def _token_after_sentinel(self, text: str) -> str | None:
         after = text.rpartition(SENTINEL)[2].lstrip() if SENTINEL in text else ""
         return max((token for token in self._codec.control_ids if after.startswith(token)), key=len, default=None)
 
-    def _tried(self, messages: Sequence[Message], tools: Sequence[Schema] = ()) -> str:
-        """Empty if the template refuses them."""
+    def _probe(self, messages: Sequence[Message], tools: Sequence[Schema] = ()) -> str:
+        """Return the messages as the template renders them, or an empty string if it refuses them."""
         try:
-            return self._apply(messages, tools, False)
+            return self._apply(messages, tools, add_generation_prompt=False)
         except InputError:
             return ""
 
-    def _apply(self, messages: Sequence[Message], tools: Sequence[Schema], ask: bool = True) -> str:
+    def _apply(self, messages: Sequence[Message], tools: Sequence[Schema], add_generation_prompt: bool) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                list(map(self._in_parts, messages)),
+                [self._with_parts(message) for message in messages],
                 tools=list(tools) or None,
-                chat_template=self._dated,
-                add_generation_prompt=ask,
+                chat_template=self._dated_source,
+                add_generation_prompt=add_generation_prompt,
                 tokenize=False,
                 **self._arguments,
             )
@@ -141,28 +177,36 @@ class Template:
             raise InputError(f"the chat template fails: {error}") from None
         return text
 
-    def _in_parts(self, message: Message) -> Message:
-        if not isinstance(text := message["content"], str):
+    def _with_parts(self, message: Message) -> Message:
+        """Turn the content into a list of parts, if it has a user's images or the template takes nothing else."""
+        text = message["content"]
+        if not isinstance(text, str):
             return message
-        if message["role"] == "user" and pictures.has_images(text):
-            return message | {"content": pictures.as_parts(text, self.placeholder)}
-        return message | {"content": pictures.as_parts(text, "")} if self._needs_parts else message
+        if message["role"] == "user" and images.has_images(text):
+            return message | {"content": images.as_parts(text, self.image_placeholder)}
+        return message | {"content": images.as_parts(text, "")} if self._needs_parts else message
 
 
-def _description(tools: Sequence[Schema], call: str) -> str:
-    """For DeepSeek's templates, which write calls and leave it to the system prompt to say what can be called."""
-    example = call.replace("probe", "tool_name").replace('"text"', '"argument"').replace(SENTINEL, "value")
-    listed = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-    return "\n".join(["You can use these tools:", *listed, "", "Call one like this:", example])
+def _starting_at(marker: str, text: str) -> str:
+    return text[text.index(marker) :] if marker in text else text
 
 
-def _source(tokenizer: Any, settings: ChatSettings) -> str:
+def _describe_tools(tools: Sequence[Schema], probe_call: str) -> str:
+    """Return text for the system prompt. DeepSeek's templates write calls, but do not say what can be called."""
+    example = probe_call.replace("probe", "tool_name").replace('"text"', '"argument"').replace(SENTINEL, "value")
+    schemas = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    return "\n".join(["You can use these tools:", *schemas, "", "Call one like this:", example])
+
+
+def _read_source(tokenizer: Any, settings: ChatSettings) -> str:
     if settings.template:
         try:
             return Path(settings.template).read_text(encoding="utf-8-sig")
         except (OSError, UnicodeDecodeError) as error:
             raise InputError(f"chat.template: cannot read {settings.template}: {error}") from None
-    own = tokenizer.chat_template
-    if not (source := (own.get("tool_use") or own.get("default")) if isinstance(own, dict) else own):
+    source = tokenizer.chat_template
+    if isinstance(source, dict):  # a model may have several templates, by name
+        source = source.get("tool_use") or source.get("default")
+    if not source:
         raise InputError("model: it has no chat template. Use an instruct model, or set `chat.template` to a file.")
     return str(source)

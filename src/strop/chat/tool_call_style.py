@@ -1,4 +1,4 @@
-"""Templates differ in how they want to be given the same conversation."""
+"""Rewrites a conversation into the form that a chat template accepts, since templates differ in what they take."""
 
 import hashlib
 import itertools
@@ -12,52 +12,64 @@ from strop.episodes.episode import Message
 
 @dataclass(frozen=True)
 class ToolCallStyle:
-    """Of calls."""
+    """What a chat template expects of past tool calls: the form of their ids, and arguments as a dict or as text."""
 
-    ids: Literal["own", "nine_characters", "by_name"] = "own"
-    """Mistral's insists on the second, and Kimi's shows the id in place of the name."""
+    ids: Literal["unchanged", "nine_characters", "by_name"] = "unchanged"
+    """Mistral's template insists on nine characters. Kimi's shows the id in place of the name, so it must hold that."""
     arguments_as_text: bool = False
     has_no_content: bool = False
+    """Whether a message with calls must have None as its content."""
 
-    def of(self, messages: Sequence[Message]) -> list[Message]:
-        ids: dict[Any, str] = {}
+    def apply(self, messages: Sequence[Message]) -> list[Message]:
+        """Return the messages with their calls in this style, and with results that refer to the calls' new ids."""
+        new_ids: dict[Any, str] = {}
         numbers = itertools.count()
+        styled = []
+        for message in messages:
+            if "tool_calls" in message:
+                calls = [self._styled_call(call, next(numbers), new_ids) for call in message["tool_calls"]]
+                content = None if self.has_no_content else message["content"]
+                styled.append(message | {"content": content, "tool_calls": calls})
+            elif message.get("tool_call_id") in new_ids:
+                styled.append(message | {"tool_call_id": new_ids[message.get("tool_call_id")]})
+            else:
+                styled.append(message)
+        return styled
 
-        def spelt(call: dict[str, Any]) -> dict[str, Any]:
-            function, number = dict(call["function"]), next(numbers)
-            if self.arguments_as_text:
-                function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-            if self.ids == "own":
-                return call | {"function": function}
-            short = hashlib.sha256(bytes(number)).hexdigest()[:9]
-            ids[call.get("id")] = f"functions.{function['name']}:{number}" if self.ids == "by_name" else short
-            return call | {"function": function, "id": ids[call.get("id")]}
-
-        def message(each: Message) -> Message:
-            if "tool_calls" in each:
-                content = None if self.has_no_content else each["content"]
-                return each | {"content": content, "tool_calls": list(map(spelt, each["tool_calls"]))}
-            return each | {"tool_call_id": ids[each.get("tool_call_id")]} if each.get("tool_call_id") in ids else each
-
-        return list(map(message, messages))
+    def _styled_call(self, call: dict[str, Any], number: int, new_ids: dict[Any, str]) -> dict[str, Any]:
+        """Return the conversation's call of this number in the style. If it gets a new id, add that to `new_ids`."""
+        function = dict(call["function"])
+        if self.arguments_as_text:
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+        if self.ids == "unchanged":
+            return call | {"function": function}
+        if self.ids == "by_name":
+            new_id = f"functions.{function['name']}:{number}"
+        else:
+            new_id = hashlib.sha256(bytes(number)).hexdigest()[:9]
+        new_ids[call.get("id")] = new_id
+        return call | {"function": function, "id": new_id}
 
 
-SPELLINGS = [
-    ToolCallStyle(ids, as_text, has_no_content)
-    for ids in ("own", "nine_characters", "by_name")
+STYLES = [
+    ToolCallStyle(ids, arguments_as_text, has_no_content)
+    for ids in ("unchanged", "nine_characters", "by_name")
     for has_no_content in (False, True)
-    for as_text in (False, True)
+    for arguments_as_text in (False, True)
 ]
+"""Every style, in the order in which they are tried on a template."""
 
 
 def with_system(messages: Sequence[Message], text: str) -> list[Message]:
-    """`text` is added to the system prompt."""
-    own = [messages[0]["content"]] if messages[0]["role"] == "system" else []
-    return [{"role": "system", "content": "\n\n".join([*own, text])}, *messages[len(own) :]]
+    """Add `text` to the end of the system prompt, or as the system prompt if there is none."""
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": text}, *messages]
+    return [{"role": "system", "content": f"{first['content']}\n\n{text}"}, *rest]
 
 
 def without_system(messages: Sequence[Message]) -> list[Message]:
-    """Its text opens the first user's message."""
+    """Move the system prompt to the start of the first user's message, for a template that has no system role."""
     first, *rest = messages
     if first["role"] != "system" or not rest:
         return list(messages)
@@ -65,18 +77,29 @@ def without_system(messages: Sequence[Message]) -> list[Message]:
 
 
 def without_stray_results(messages: Sequence[Message]) -> list[Message]:
-    """The answer to a call that could not be read comes from the user."""
-    tidy, is_awaited = [], False
+    """Make a user's message of each tool result that follows no call, such as the error for a malformed one."""
+    rewritten = []
+    follows_calls = False
     for message in messages:
-        is_awaited = "tool_calls" in message or (is_awaited and message["role"] == "tool")
-        is_stray = message["role"] == "tool" and not is_awaited
-        tidy.append({"role": "user", "content": message["content"]} if is_stray else message)
-    return tidy
+        is_result = message["role"] == "tool"
+        follows_calls = "tool_calls" in message or (follows_calls and is_result)
+        is_stray = is_result and not follows_calls
+        rewritten.append({"role": "user", "content": message["content"]} if is_stray else message)
+    return rewritten
+
+
+def without_empty_content(message: Message) -> Message:
+    """Give a message that has neither text nor calls a space, for a template that refuses an empty one."""
+    return message if message["content"] or "tool_calls" in message else message | {"content": " "}
 
 
 def with_thinking(message: Message) -> Message:
-    """gpt-oss's name for reasoning. Beside a call, it has no place for other text."""
-    if not (thought := message.get("reasoning_content")):
+    """Copy the reasoning to `thinking`, where gpt-oss's template reads it.
+
+    Beside a call that template has no place for other text, so there the content joins the reasoning.
+    """
+    thought = message.get("reasoning_content")
+    if not thought:
         return message
     if "tool_calls" in message:
         return message | {"thinking": "\n".join(filter(None, [thought, message["content"]])), "content": ""}

@@ -1,4 +1,7 @@
-"""An image travels as a data URL, so that rows, messages and stored episodes stay JSON and need no other file."""
+"""Reads images from files, bytes and Pillow objects into data URLs, and decodes those again.
+
+An image travels as a data URL, so that rows, messages and stored episodes stay JSON and need no other file.
+"""
 
 import base64
 import contextlib
@@ -17,25 +20,31 @@ if TYPE_CHECKING:
 MAX_BYTES = 10_000_000
 MAX_PIXELS = 40_000_000
 _MAX_LOSSLESS_PIXELS = 2_000_000
+"""A larger image is encoded as a JPEG. As a PNG, a photograph would be huge, and take seconds."""
 _SHOWN_BY_BROWSERS = ["PNG", "JPEG", "GIF", "WEBP"]
 _FORMATS = [*_SHOWN_BY_BROWSERS, "BMP", "TIFF"]
 
 
 def is_pillow_image(value: Any) -> bool:
+    """Return whether the value is a Pillow image, without importing Pillow."""
     return type(value).__module__.startswith("PIL.")
 
 
 def looks_like_an_image(data: bytes) -> bool:
+    """Return whether the bytes begin as a file in one of the supported formats does."""
     return data.startswith((b"\x89PNG", b"\xff\xd8", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*"))
 
 
 def as_url(value: Any, folder: Path | None = Path()) -> str:
-    """From a data URL, a file's path or bytes, a Pillow image, or the `{bytes, path}` of Hugging Face's datasets.
+    """Return an image as a data URL, or raise an InputError.
 
-    A path starts at `folder`. Without one it is refused, since a client must not have a server read its files.
+    It may be given as a data URL, a file's path or bytes, a Pillow image, or the `{bytes, path}` of Hugging Face's
+    datasets. A path is relative to `folder`. If that is None, paths are refused, since a client must not be able to
+    have a server read its files.
     """
     if isinstance(value, dict):
-        value = next(filter(None, map(value.get, ("bytes", "url", "image", "path"))), value)
+        candidates = [value.get(key) for key in ("bytes", "url", "image", "path")]
+        value = next(filter(None, candidates), value)
     if isinstance(value, str) and value.startswith("data:"):
         return value
     if isinstance(value, str | os.PathLike):
@@ -46,15 +55,15 @@ def as_url(value: Any, folder: Path | None = Path()) -> str:
         return _from_bytes(value)
     if not is_pillow_image(value):
         raise InputError(f"{shorten(repr(value), 60)} is not an image")
-    with _decoding():
-        # As a PNG, a photograph would be huge, and take seconds.
+    file = io.BytesIO()
+    with _explaining_errors():
         kind = "JPEG" if value.width * value.height > _MAX_LOSSLESS_PIXELS else "PNG"
-        _as_seen(value).save(file := io.BytesIO(), kind, quality=95)
+        _as_rgb(value).save(file, kind, quality=95)
     return _url(file.getvalue(), kind)
 
 
 def opened(url: str) -> "Image":
-    """In RGB, as a person would see it."""
+    """Decode a data URL to a Pillow image as a person would see it: in RGB, upright, and on white."""
     header, _, data = url.partition(",")
     if not (header.startswith("data:") and header.endswith(";base64")):
         raise InputError(f"an image must be a data URL in base64, not {shorten(url, 60)!r}. strop fetches none.")
@@ -85,17 +94,20 @@ def _url(data: bytes, kind: str) -> str:
 
 
 def _decoded(data: bytes) -> tuple["Image", str]:
+    """Return the image in RGB, and the name of its file format."""
     from PIL import Image
 
     if len(data) > MAX_BYTES:
         raise InputError(f"the image is larger than {MAX_BYTES // 10**6} MB. Scale it down.")
-    with _decoding():
+    with _explaining_errors():
         image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        return _as_seen(image), "JPEG" if image.format == "MPO" else str(image.format)
+        kind = "JPEG" if image.format == "MPO" else str(image.format)  # an MPO is a JPEG with further frames
+        return _as_rgb(image), kind
 
 
 @contextlib.contextmanager
-def _decoding() -> Iterator[None]:
+def _explaining_errors() -> Iterator[None]:
+    """Silence Pillow's warnings, and turn its errors into InputErrors."""
     from PIL import Image, UnidentifiedImageError
 
     try:
@@ -111,8 +123,8 @@ def _decoding() -> Iterator[None]:
         raise InputError(f"the image is damaged: {error}") from None
 
 
-def _as_seen(image: "Image") -> "Image":
-    """Upright, and on white. Dropping the alpha channel would turn a black diagram on nothing all black."""
+def _as_rgb(image: "Image") -> "Image":
+    """Return the image in RGB, upright and on white. Merely dropping alpha would turn a black diagram all black."""
     from PIL import Image, ImageOps
 
     if not 0 < image.width * image.height <= MAX_PIXELS:

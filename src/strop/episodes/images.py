@@ -1,7 +1,7 @@
-"""Images among tokens.
+"""How images are represented among token ids.
 
 A segment keeps the model's own placeholder ids. On the way to a model each becomes a `Patch`, whose value depends on
-the image's content. So whatever compares ids, be it a cache, a tree or a router, tells two images apart.
+the image's content. So whatever compares ids, be it the prefix cache, a token tree or a router, tells two images apart.
 """
 
 import hashlib
@@ -12,22 +12,25 @@ from functools import lru_cache
 
 @dataclass(frozen=True)
 class Image:
+    """An image in a segment, with the placeholder tokens that stand for it there."""
+
     url: str
-    """A data URL."""
+    """The image itself, as a data URL."""
     token: int
-    """The id of its placeholders."""
+    """The token id of its placeholders."""
     tokens: int
-    """How many there are."""
+    """How many placeholders it has."""
 
     def __repr__(self) -> str:
         return f"<an image of {self.tokens} tokens>"
 
 
 class Patch(int):
-    """One token of an image. It is negative."""
+    """One token of an image. Its value is a hash of the image and its place, and is negative, unlike any real id."""
 
     image: Image
     index: int
+    """Which of the image's tokens it is."""
 
 
 @lru_cache(256)
@@ -35,17 +38,22 @@ def _patches(image: Image) -> list[Patch]:
     digest = int.from_bytes(hashlib.blake2b(image.url.encode(), digest_size=8).digest())
     patches = [Patch(-1 - (digest + index) % 2**62) for index in range(image.tokens)]
     for index, patch in enumerate(patches):
-        patch.image, patch.index = image, index
+        patch.image = image
+        patch.index = index
     return patches
 
 
 def with_patches(ids: Iterable[int], images: Sequence[Image]) -> Iterable[int]:
+    """Return `ids` with their placeholders replaced by the patches of `images`, in order."""
     if not images:
         return ids
     patches = (patch for image in images for patch in _patches(image))
-    return [next(patches) if id == images[0].token else id for id in ids]
+    return [next(patches) if token == images[0].token else token for token in ids]
 
 
 def without_patches(ids: Sequence[int]) -> tuple[tuple[int, ...], tuple[Image, ...]]:
-    images = tuple(id.image for id in ids if isinstance(id, Patch) and not id.index)
-    return tuple(id.image.token if isinstance(id, Patch) else id for id in ids) if images else tuple(ids), images
+    """Undo `with_patches`: return the ids with the model's own placeholders, and the images that those stand for."""
+    images = tuple(token.image for token in ids if isinstance(token, Patch) and token.index == 0)
+    if not images:
+        return tuple(ids), ()
+    return tuple(token.image.token if isinstance(token, Patch) else token for token in ids), images

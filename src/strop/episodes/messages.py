@@ -1,5 +1,6 @@
-"""Brings OpenAI-style messages, from data or from an agent, into one form."""
+"""Validates OpenAI-style messages, from data or from an agent, and reads and builds their content."""
 
+import contextlib
 import json
 from collections.abc import Sequence
 from typing import Any
@@ -8,17 +9,21 @@ from strop.episodes.episode import Message
 from strop.errors import InputError, shorten
 
 Content = str | list[dict[str, Any]]
-"""It is a list of parts only if one of them is an image."""
+"""A message's content. It is a list of parts only if one of them is an image."""
 PLACEHOLDER = "<image>"
+"""Marks the place of an image in a text."""
 
 _ROLES = ("system", "user", "assistant", "tool")
 
 
 def checked(messages: Any) -> list[Message]:
-    """Copies in which content without images is a string, arguments are JSON text, and nothing is null."""
+    """Return copies of the messages in their normal form, or raise an InputError.
+
+    In that form, content without images is a string, a call's arguments are JSON text, and no field is null.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise InputError(f"expected a list of messages, not {shorten(repr(messages))}")
-    return [_message(message) for message in messages]
+    return [_checked_message(message) for message in messages]
 
 
 def text_part(text: str) -> dict[str, Any]:
@@ -30,59 +35,70 @@ def image_part(url: str) -> dict[str, Any]:
 
 
 def joined(parts: Sequence[dict[str, Any]]) -> Content:
+    """Return parts as a message's content: one string, unless there is an image among them."""
     if any("image_url" in part for part in parts):
         return [part for part in parts if part.get("text") != ""]
     return "".join(part["text"] for part in parts)
 
 
 def parts_of(content: Content) -> list[dict[str, Any]]:
+    """Return content as a list of parts, even if it is a string."""
     return [text_part(content)] if isinstance(content, str) else content
 
 
 def with_images(text: str, urls: Sequence[str]) -> Content:
-    """Each takes the place of a placeholder, if there is one for each. Otherwise they follow the text."""
-    texts = text.split(PLACEHOLDER) if text.count(PLACEHOLDER) == len(urls) else [text, *[""] * len(urls)]
-    pairs = zip(map(image_part, urls), map(text_part, texts[1:]), strict=True)
-    return joined([text_part(texts[0]), *(part for pair in pairs for part in pair)])
+    """Return content in which the images replace the text's placeholders, if it has one for each, or else follow it."""
+    if text.count(PLACEHOLDER) != len(urls):
+        return joined([text_part(text), *map(image_part, urls)])
+    first, *rest = text.split(PLACEHOLDER)
+    parts = [text_part(first)]
+    for url, text_after in zip(urls, rest, strict=True):
+        parts += [image_part(url), text_part(text_after)]
+    return joined(parts)
 
 
 def text_of(message: Message) -> str:
+    """Return a message's text, without its images."""
     return "".join(part.get("text") or "" for part in parts_of(message.get("content") or ""))
 
 
 def images_of(message: Message) -> list[str]:
+    """Return the URLs of a message's images."""
     return [part["image_url"]["url"] for part in parts_of(message["content"]) if "image_url" in part]
 
 
-def _message(message: Any) -> Message:
+def _checked_message(message: Any) -> Message:
     if not isinstance(message, dict) or message.get("role") not in _ROLES:
         raise InputError(f"a message needs a role ({', '.join(_ROLES)}) and content: {shorten(repr(message))}")
-    message = {key: value for key, value in message.items() if value is not None}
-    calls = message.pop("tool_calls", [])
-    content = message.get("content", "" if calls else None)
+    normal = {key: value for key, value in message.items() if value is not None}
+    calls = normal.pop("tool_calls", [])
+    content = normal.get("content", "" if calls else None)
     if not isinstance(content, str | list) or not isinstance(calls, list):
-        raise InputError(f"a message's content must be text, and its calls a list: {shorten(repr(message))}")
-    content = content if isinstance(content, str) else joined(list(map(_part, content)))
-    if not isinstance(content, str) and message["role"] not in ("user", "tool"):
-        raise InputError(f"only the user and tools can show images, and not the {message['role']}")
-    return {**message, "content": content} | ({"tool_calls": list(map(_call, calls))} if calls else {})
+        raise InputError(f"a message's content must be text, and its calls a list: {shorten(repr(normal))}")
+    if isinstance(content, list):
+        content = joined([_checked_part(part) for part in content])
+    if not isinstance(content, str) and normal["role"] not in ("user", "tool"):
+        raise InputError(f"only the user and tools can show images, and not the {normal['role']}")
+    normal["content"] = content
+    if calls:
+        normal["tool_calls"] = [_checked_call(call) for call in calls]
+    return normal
 
 
-def _part(part: Any) -> dict[str, Any]:
-    if isinstance(part, dict) and part.get("type") == "text":
-        return text_part(str(part.get("text", "")))
-    address = part.get("image_url") if isinstance(part, dict) else None
-    if isinstance(url := address.get("url") if isinstance(address, dict) else address, str):
-        return image_part(url)
+def _checked_part(part: Any) -> dict[str, Any]:
+    match part:
+        case {"type": "text"}:
+            return text_part(str(part.get("text", "")))
+        case {"image_url": {"url": str(url)} | str(url)}:
+            return image_part(url)
     raise InputError(f"a message's content must be text or images: {shorten(repr(part))}")
 
 
-def _call(call: Any) -> dict[str, Any]:
-    try:
-        name, arguments = call["function"]["name"], call["function"].get("arguments") or {}
+def _checked_call(call: Any) -> dict[str, Any]:
+    with contextlib.suppress(KeyError, TypeError, ValueError, AttributeError):
+        name = call["function"]["name"]
+        arguments = call["function"].get("arguments") or {}
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         if isinstance(name, str) and isinstance(json.loads(text), dict):
             return {"type": "function", **call, "function": {"name": name, "arguments": text}}
-    except (KeyError, TypeError, ValueError, AttributeError):
-        pass
     raise InputError(f'a tool call needs a "function" with a name and an object of arguments: {shorten(repr(call))}')

@@ -1,11 +1,13 @@
-"""The experts that a sampler chose, as (position, layer, choice) for every token that it had read when it sampled.
+"""Stores the experts that a mixture-of-experts model chose while it sampled, for router replay in the learner.
 
-New weights make a sampler read its context again, and choose anew. So a turn has a route for each stretch that was
-sampled in one go, and stores it from where it departs from the one before.
+A *route* has the choices for every token that the sampler had read when it sampled. After a weight sync the sampler
+computes its context again, and chooses anew. So a turn has one route for each span that was sampled without a break.
+To save space, each is stored only from the position at which it departs from the route before.
 """
 
 import base64
 import io
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -14,35 +16,55 @@ from numpy.typing import NDArray
 from strop.episodes.episode import Route, Segment
 
 Choices = NDArray[np.unsignedinteger]
+"""Expert indices, of shape [positions, layers, experts per token]."""
 
 
 def tidy(choices: NDArray[np.integer]) -> Choices:
-    """The order of a token's experts means nothing, and must not keep two tokens from merging."""
+    """Return the choices with each token's experts sorted, in the smallest dtype that holds them.
+
+    The order of a token's experts means nothing, and must not keep two tokens from merging in the learner's tree.
+    """
     return np.sort(choices, -1).astype(np.min_scalar_type(int(choices.max(initial=0))))
 
 
 def decoded(text: str) -> Choices:
+    """Return the array of a `.npy` file that is given in base64."""
     choices: Choices = np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
     return choices
 
 
 def along(path: Sequence[Segment]) -> Iterator[Choices]:
-    """Each route on the way from a root, whole."""
+    """Yield each route of the segments on a path from a root, restored to its whole length."""
     whole = None
-    for route in (route for segment in path for route in segment.routes):
-        own = decoded(route.experts)
-        yield (whole := own if whole is None else np.concatenate([whole[: route.start], own]))
+    for segment in path:
+        for route in segment.routes:
+            tail = decoded(route.experts)
+            whole = tail if whole is None else np.concatenate([whole[: route.start], tail])
+            yield whole
 
 
 def stored(routes: Sequence[Choices], path: Sequence[Segment]) -> tuple[Route, ...]:
-    """For a turn that follows `path`."""
-    short, before = [], None
-    for before in along(path) if routes else ():  # noqa: B007
-        pass
+    """Return whole routes in the form in which a turn that follows `path` stores them. `along` restores them."""
+    if not routes:
+        return ()
+    last_on_path = deque(along(path), maxlen=1)
+    previous = last_on_path[0] if last_on_path else None
+    shortened = []
     for whole in routes:
-        known = whole[:0] if before is None else before[: len(whole)]
-        start = int(np.r_[(known != whole[: len(known)]).any((1, 2)), True].argmax())
-        np.save(file := io.BytesIO(), whole[start:])
-        short.append(Route(start, base64.b64encode(file.getvalue()).decode()))
-        before = whole
-    return tuple(short)
+        start = 0 if previous is None else _shared_positions(previous, whole)
+        shortened.append(Route(start, _encoded(whole[start:])))
+        previous = whole
+    return tuple(shortened)
+
+
+def _shared_positions(first: Choices, second: Choices) -> int:
+    """Return the length of the two routes' common prefix."""
+    length = min(len(first), len(second))
+    differs = (first[:length] != second[:length]).any((1, 2))
+    return int(differs.argmax()) if differs.any() else length
+
+
+def _encoded(choices: Choices) -> str:
+    file = io.BytesIO()
+    np.save(file, choices)
+    return base64.b64encode(file.getvalue()).decode()

@@ -1,1 +1,1 @@
-"""Lets an agent that speaks a provider's API play episodes, with no change to its code."""
+"""The gateway: an HTTP server through which an agent on OpenAI's or Anthropic's SDK plays episodes, unchanged."""

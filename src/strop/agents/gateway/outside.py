@@ -1,4 +1,4 @@
-"""A gateway whose agents are processes that strop did not start. They open episodes, and finish them."""
+"""The gateway for `agent: outside`, whose agents are processes that strop did not start."""
 
 import asyncio
 import contextlib
@@ -24,24 +24,38 @@ log = logging.getLogger(__name__)
 
 
 class _Finish(pydantic.BaseModel, extra="forbid"):
+    """The body with which an agent finishes an episode."""
+
     reward: pydantic.StrictFloat | dict[str, pydantic.StrictFloat | pydantic.StrictStr] | None = None
     outage: str | None = None
 
 
 @dataclass(frozen=True)
 class _Offer:
-    guest: GatewaySession
+    """An episode that waits for an outside agent to open it, and then to finish it."""
+
+    session: GatewaySession
     opened: asyncio.Event = field(default_factory=asyncio.Event)
     finished: asyncio.Queue[_Finish] = field(default_factory=asyncio.Queue)
 
 
 class OutsideGateway(Gateway):
+    """A gateway with two more routes, by which outside agents take episodes and hand them back.
+
+    `POST /episodes` waits until the run has an episode to play. A POST to that episode's `finish_url` ends it.
+    """
+
     def __init__(self, settings: AgentSettings, takes_reward: bool) -> None:
         super().__init__(settings)
-        self._takes_reward, self._timeout_s = takes_reward, settings.limit_s
+        self._takes_reward = takes_reward
+        self._timeout_s = settings.process_timeout_s
         self._offers: asyncio.Queue[_Offer | None] = asyncio.Queue()
+        """The episodes that no agent has opened yet. None says that the run has ended."""
         self._open: dict[str, _Offer] = {}
-        """By the path that finishes them. It is a secret apart from the key, which the model's code may get to see."""
+        """The open episodes, by the path that finishes them.
+
+        That path is a secret apart from the API key, which code that the model runs may get to see.
+        """
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -52,60 +66,67 @@ class OutsideGateway(Gateway):
             finally:
                 self._offers.put_nowait(None)
 
-    async def offer(self, guest: GatewaySession) -> None:
-        """Returns when an agent has finished the episode, even one that is over: its reward is still to come."""
-        self._offers.put_nowait(offer := _Offer(guest))
-        guest.grace_s = self._timeout_s
+    async def offer(self, session: GatewaySession) -> None:
+        """Offer an episode to the outside agents, and return when one has finished it.
+
+        It waits even for an episode that has reached a limit, since the reward is still to come.
+        """
+        offer = _Offer(session)
+        self._offers.put_nowait(offer)
+        session.grace_s = self._timeout_s
         try:
-            with guest.policy.clock.paused():
+            with session.policy.timer.paused():
                 await offer.opened.wait()
             finish = await offer.finished.get()
         finally:
-            offer.opened.set()
-            self._open = {path: each for path, each in self._open.items() if each is not offer}
+            offer.opened.set()  # if it is still in the queue, no agent may get it any more
+            self._open = {path: other for path, other in self._open.items() if other is not offer}
         if finish.outage is not None:
             raise Outage(f"the outside agent: {finish.outage[:1000]}")
         if finish.reward is not None:
-            guest.episode.notes[REPORTED_NOTE] = json.dumps(finish.reward)
+            session.episode.notes[REPORTED_NOTE] = json.dumps(finish.reward)
 
     async def route(self, exchange: Exchange) -> None:
         if exchange.path == "/episodes":
-            await self._open_one(exchange)
+            await self._open_episode(exchange)
         elif exchange.path.startswith("/finish/"):
-            await self._finish(exchange)
+            await self._finish_episode(exchange)
         else:
             await super().route(exchange)
 
-    async def _open_one(self, exchange: Exchange) -> None:
+    async def _open_episode(self, exchange: Exchange) -> None:
         if refusal := self.listener.refusal(exchange.request.headers):
             raise Refusal(*refusal)
         if await exchange.json():
             raise Refusal(400, "Opening an episode takes no fields: the run chooses its task.")
-        offer = await exchange.while_connected(self._next())
+        offer = await exchange.while_connected(self._next_offer())
         offer.opened.set()
-        self._open[path := f"/finish/{secrets.token_urlsafe(24)}"] = offer
-        guest, root = offer.guest, str(exchange.request.base_url).rstrip("/")
-        urls = {"base_url": f"{root}/episodes/{guest.id}/v1", "api_key": guest.key, "finish_url": root + path}
-        await exchange.send({"task": guest.episode.task, "messages": guest.policy.prompt} | urls)
+        path = f"/finish/{secrets.token_urlsafe(24)}"
+        self._open[path] = offer
+        session = offer.session
+        root = str(exchange.request.base_url).rstrip("/")
+        urls = {"base_url": f"{root}/episodes/{session.id}/v1", "api_key": session.key, "finish_url": root + path}
+        await exchange.send({"task": session.episode.task, "messages": session.policy.prompt} | urls)
 
-    async def _next(self) -> _Offer:
+    async def _next_offer(self) -> _Offer:
         while offer := await self._offers.get():
             if not offer.opened.is_set():
                 return offer
         self._offers.put_nowait(None)  # for the others who wait
         raise Refusal(410, "The run has ended.")
 
-    async def _finish(self, exchange: Exchange) -> None:
+    async def _finish_episode(self, exchange: Exchange) -> None:
         finish = validated(_Finish, await exchange.json())
-        if not (offer := self._open.get(exchange.path)):
+        offer = self._open.get(exchange.path)
+        if not offer:
             raise Refusal(404, "No open episode has this URL. It has been finished, or its time ran out.")
         if finish.outage is None:
-            self._check(finish, offer.guest)
+            self._check_finish(finish, offer.session)
         self._open.pop(exchange.path).finished.put_nowait(finish)
-        await exchange.send({"stop_reason": offer.guest.episode.stop_reason if finish.outage is None else "outage"})
+        await exchange.send({"stop_reason": offer.session.episode.stop_reason if finish.outage is None else "outage"})
 
-    def _check(self, finish: _Finish, guest: GatewaySession) -> None:
-        if guest.episode.is_unplayed:
+    def _check_finish(self, finish: _Finish, session: GatewaySession) -> None:
+        if session.episode.is_unplayed:
             raise Refusal(400, 'The episode has had no turn. To give it up, send {"outage": "the cause"}.')
         if finish.reward is None and self._takes_reward:
             raise Refusal(400, "The recipe has `reward: reported`, so a reward is needed.", "reward")

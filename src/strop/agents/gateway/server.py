@@ -1,4 +1,4 @@
-"""The gateway's routes. Each episode has a URL and a key of its own, for as long as it is played."""
+"""The gateway's HTTP server, which passes each request to the session of its episode."""
 
 import contextlib
 import hmac
@@ -15,37 +15,45 @@ from strop.apis.routes import Exchange
 from strop.episodes.episode import Episode
 from strop.services.server import Listener, key_in
 
-_EPISODE = re.compile(r"/episodes/(\w+)(/.*)")
+_EPISODE_PATH = re.compile(r"/episodes/(\w+)(/.*)")
 
 
 class Gateway:
+    """Serves the policy over HTTP. Each episode has a URL and a key of its own, for as long as it is played."""
+
     def __init__(self, settings: AgentSettings) -> None:
         self._settings = settings
-        self._guests: dict[str, GatewaySession] = {}
+        self._sessions: dict[str, GatewaySession] = {}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
+        """Listen for requests. The listener asks for no token, since each route checks a secret of its own."""
         with contextlib.closing(Listener(self._settings.host, self._settings.port)) as self.listener:
             async with self.listener.serving(self._app, guarded=False):
                 yield
 
     @contextlib.contextmanager
-    def admit(self, episode: Episode, policy: Policy) -> Iterator[GatewaySession]:
-        guest = GatewaySession(episode, policy, self._settings.ignore)
-        policy.base_url, policy.api_key = f"{self.listener.url}/episodes/{guest.id}/v1", guest.key
-        self._guests[guest.id] = guest
+    def session(self, episode: Episode, policy: Policy) -> Iterator[GatewaySession]:
+        """Open the gateway to one episode, and give its policy the URL and the key."""
+        session = GatewaySession(episode, policy, self._settings.ignore)
+        policy.base_url = f"{self.listener.url}/episodes/{session.id}/v1"
+        policy.api_key = session.key
+        self._sessions[session.id] = session
         try:
-            yield guest
+            yield session
         finally:
-            self._guests.pop(guest.id).close()
+            self._sessions.pop(session.id).close()
 
     async def route(self, exchange: Exchange) -> None:
-        if not (path := _EPISODE.fullmatch(exchange.path)):
+        """Serve one request, or raise a `Refusal`."""
+        match = _EPISODE_PATH.fullmatch(exchange.path)
+        if not match:
             raise Refusal(404, "This is strop's gateway. Use the base URL that the episode was given.")
-        guest = self._guests.get(path[1])
-        if not (guest and hmac.compare_digest(key_in(exchange.request.headers).encode(), guest.key.encode())):
+        session_id, route = match.groups()
+        session = self._sessions.get(session_id)
+        if not (session and hmac.compare_digest(key_in(exchange.request.headers).encode(), session.key.encode())):
             raise Refusal(401, "No episode that is being played has this URL and key.", code="invalid_api_key")
-        await exchange.converse(guest, path[2])
+        await exchange.converse(session, route)
 
     async def _app(self, scope: Scope, receive: Receive, send: Send) -> None:
         await Exchange(scope, receive, send).handle(self.route)

@@ -1,4 +1,4 @@
-"""Credit and losses as plain functions: against values computed with verl, and against values worked out by hand."""
+"""Advantage estimators and losses, against values computed with verl and against values worked out by hand."""
 
 import json
 import math
@@ -10,11 +10,11 @@ import torch
 from support import trees
 
 from strop.algorithms import divergences, objective
-from strop.algorithms import importance_sampling as correction
-from strop.algorithms.advantages import CREDITS, GREEDY_PART
-from strop.algorithms.losses import LOSSES
+from strop.algorithms.advantages import ESTIMATORS, GREEDY_PART
+from strop.algorithms.importance_sampling import importance_weights
+from strop.algorithms.losses import LOSSES, LossWithStatistics
 from strop.algorithms.overlong import overrun
-from strop.algorithms.sample import Sample, joined
+from strop.algorithms.sample import Sample, concat_columns
 from strop.algorithms.settings import AlgorithmSettings
 from strop.episodes.episode import Episode
 from strop.errors import RunError
@@ -24,18 +24,18 @@ INPUTS, MASK = VERL["inputs"], torch.tensor(VERL["inputs"]["mask"]).bool()
 
 # From verl's names to ours. A test is made for each of verl's, so one that is missing here fails.
 ADVANTAGES = {
-    "grpo": {"credit": "grpo"},
-    "grpo_passk": {"credit": "pass_at_k"},
-    "rloo": {"credit": "rloo"},
-    "opo": {"credit": "opo"},
-    "gpg": {"credit": "gpg"},
-    "reinforce_plus_plus_baseline": {"credit": "reinforce_pp_baseline"},
-    "grpo without std": {"credit": "dr_grpo"},
-    "reinforce_plus_plus gamma=0.9": {"credit": "reinforce_pp", "discount": 0.9},
-    "remax": {"credit": "remax"},
-    "gae gamma=0.95 lam=0.9": {"credit": "gae", "discount": 0.95, "gae_lambda": 0.9},
-    "optimal_token_baseline": {"credit": "token_baseline"},
-    "tir_optimal_token_baseline": {"credit": "tool_token_baseline"},
+    "grpo": {"advantage": "grpo"},
+    "grpo_passk": {"advantage": "pass_at_k"},
+    "rloo": {"advantage": "rloo"},
+    "opo": {"advantage": "opo"},
+    "gpg": {"advantage": "gpg"},
+    "reinforce_plus_plus_baseline": {"advantage": "reinforce_pp_baseline"},
+    "grpo without std": {"advantage": "dr_grpo"},
+    "reinforce_plus_plus gamma=0.9": {"advantage": "reinforce_pp", "discount": 0.9},
+    "remax": {"advantage": "remax"},
+    "gae gamma=0.95 lam=0.9": {"advantage": "gae", "discount": 0.95, "gae_lambda": 0.9},
+    "optimal_token_baseline": {"advantage": "token_baseline"},
+    "tir_optimal_token_baseline": {"advantage": "tool_token_baseline"},
 }
 AGGREGATIONS = {
     "token-mean": "token_mean",
@@ -73,7 +73,7 @@ def verls_samples():
 
 def advantages(groups, **values):
     own, samples = settings(**values), [sample for group in groups for sample in group]
-    given = CREDITS[own.credit](groups, own)
+    given = ESTIMATORS[own.advantage]().advantages(groups, own)
     return torch.cat([torch.as_tensor(each).float().expand(n.length) for each, n in zip(given, samples, strict=True)])
 
 
@@ -96,19 +96,19 @@ def test_advantages_match_verl(name):
 def test_returns_and_the_value_loss_match_verl():
     samples = verls_samples()
     advantages(in_fours(samples), **ADVANTAGES["gae gamma=0.95 lam=0.9"])
-    assert_matches(joined(samples)["return"], VERL["gae_returns"])
-    loss = objective.value_objective(0.5, joined(samples) | {"value": masked(INPUTS["new_value"])})["loss"]
+    assert_matches(concat_columns(samples)["return"], VERL["gae_returns"])
+    loss = objective.value_objective(0.5, concat_columns(samples) | {"value": masked(INPUTS["new_value"])})["loss"]
     assert loss.mean() == pytest.approx(VERL["value_loss clip=0.5 token-mean"], abs=1e-4)
 
 
 @pytest.mark.parametrize("name", VERL["losses"])
 def test_losses_and_their_gradients_match_verl(name):
     loss, aggregation = name.split()
-    loss = LOSSES[{"vanilla": "clip", "gpg": "reinforce"}.get(loss, loss)]
+    loss = LOSSES[{"vanilla": "clip", "gpg": "reinforce"}.get(loss, loss)]()
     own = settings(clip_high=0.28, aggregation=AGGREGATIONS[aggregation], constant_tokens=10)
     samples, logprob = verls_samples(), masked(INPUTS["logprob"])
-    tokens = joined(samples) | {"advantage": masked(VERL["advantages"]["grpo"]), "logprob": logprob}
-    tokens |= loss.statistics(tokens, own) if loss.statistics else {}
+    tokens = concat_columns(samples) | {"advantage": masked(VERL["advantages"]["grpo"]), "logprob": logprob}
+    tokens |= loss.statistics(tokens, own) if isinstance(loss, LossWithStatistics) else {}
     logprob.requires_grad_()
     total = (
         objective.policy_objective(loss, own, 0, tokens)["loss"] / objective.denominators(samples, samples, own)
@@ -128,7 +128,9 @@ def test_kl_estimators_match_verl_and_a_plus_has_the_gradient_of_k2(name):
 
 @pytest.mark.parametrize("name", VERL["importance_weights cap=1.3"])
 def test_importance_weights_match_verl(name):
-    weights = correction.importance(joined(verls_samples()), settings(correction=name, correction_cap=1.3))
+    weights = importance_weights(
+        concat_columns(verls_samples()), settings(importance_sampling=name, importance_sampling_cap=1.3)
+    )
     assert_matches(weights, VERL["importance_weights cap=1.3"][name])
 
 
@@ -145,14 +147,14 @@ def test_importance_weights_match_verl(name):
 def test_rejection(reject, kept):
     ratios = {"old_logprob": torch.tensor([1, 2, 1, 0.25]).log(), "sampler_logprob": torch.zeros(4)}
     tokens = ratios | {"episode": torch.tensor([0, 0, 1, 1])}
-    assert correction.importance(tokens, settings(reject=reject)).tolist() == kept
+    assert importance_weights(tokens, settings(reject=reject)).tolist() == kept
 
 
 @pytest.mark.parametrize(("how", "gradient"), [("none", -1), ("token", -1.1), ("bypass", -1.1)])
 def test_a_stale_token_is_weighted_by_its_ratio(how, gradient):
     logprob = torch.tensor([math.log(0.55)], requires_grad=True)
     tokens = {"logprob": logprob, "sampler_logprob": torch.tensor([math.log(0.5)]), "advantage": torch.ones(1)}
-    objective.policy_objective(LOSSES["clip"], settings(correction=how), 0, tokens)["loss"].backward()
+    objective.policy_objective(LOSSES["clip"](), settings(importance_sampling=how), 0, tokens)["loss"].backward()
     assert logprob.grad.item() == pytest.approx(gradient)
 
 
@@ -162,7 +164,7 @@ def test_clip_cov_drops_a_share_of_the_unclipped_tokens_whose_covariance_is_in_b
     tokens["old_logprob"] = logprob - torch.tensor([1.0, 0, 0, 0, 0, 0, 0, 0])  # the first is clipped
     for share, count in ((0.001, 1), (0.25, 2), (1, 5)):
         own = settings(cov_share=share)
-        loss = LOSSES["clip_cov"].per_token(tokens | LOSSES["clip_cov"].statistics(tokens, own), own)
+        loss = LOSSES["clip_cov"]().per_token(tokens | LOSSES["clip_cov"]().statistics(tokens, own), own)
         assert (loss[1:6] == 0).sum() == count and loss[[0, 6, 7]].tolist() == pytest.approx([-1.2, -9, 9])
 
 
@@ -170,27 +172,27 @@ def test_gdpo_gives_a_small_part_the_same_say_as_a_large_one():
     samples = group(100, 0, 101, 1)
     for sample, large, small in zip(samples, [100, 0, 100, 0], [0, 0, 1, 1], strict=True):
         sample.episode.reward_parts = {"large": large, "small": small}
-    given = advantages([samples], credit="gdpo", parts={"large": 1, "small": 1})
+    given = advantages([samples], advantage="gdpo", parts={"large": 1, "small": 1})
     assert given.tolist() == pytest.approx([0, -(1.5**0.5), 1.5**0.5, 0], abs=1e-4)
     with pytest.raises(RunError, match="no reward has a part 'smal'"):
-        advantages([samples], credit="gdpo", parts={"smal": 1})
+        advantages([samples], advantage="gdpo", parts={"smal": 1})
 
 
 @pytest.mark.parametrize(
-    "credit", ["grpo", "dr_grpo", "rloo", "opo", "gpg", "pass_at_k", "token_baseline", "tool_token_baseline"]
+    "advantage", ["grpo", "dr_grpo", "rloo", "opo", "gpg", "pass_at_k", "token_baseline", "tool_token_baseline"]
 )
-def test_ties_get_exactly_zero_and_the_rest_stay_bounded(credit):
-    given = advantages([group(*[0.1] * 7, tokens=3), group(0.7), group(0, *[0.7] * 7)], credit=credit)
+def test_ties_get_exactly_zero_and_the_rest_stay_bounded(advantage):
+    given = advantages([group(*[0.1] * 7, tokens=3), group(0.7), group(0, *[0.7] * 7)], advantage=advantage)
     assert not given[:22].any() and given.abs().max() < 3
 
 
-@pytest.mark.parametrize("credit", ["reinforce_pp", "reinforce_pp_baseline"])
-def test_whitening_does_not_blow_rounding_up(credit):
-    assert not advantages([group(*[0.1] * 7, tokens=3)], credit=credit).any()
+@pytest.mark.parametrize("advantage", ["reinforce_pp", "reinforce_pp_baseline"])
+def test_whitening_does_not_blow_rounding_up(advantage):
+    assert not advantages([group(*[0.1] * 7, tokens=3)], advantage=advantage).any()
 
 
-@pytest.mark.parametrize("credit", CREDITS)
-def test_an_episode_that_forks_counts_once(credit):
+@pytest.mark.parametrize("advantage", ESTIMATORS)
+def test_an_episode_that_forks_counts_once(advantage):
     def given(second_turn_follows):
         samples = group(1, 0, 0.5, tokens=4)
         episode = trees.simple([1], [2, 2], 1)
@@ -199,17 +201,17 @@ def test_an_episode_that_forks_counts_once(credit):
         for sample in samples:
             sample.columns["old_value"] = torch.zeros(4)
             sample.episode.reward_parts = {GREEDY_PART: 0.25, "part": sample.reward}
-        return advantages([samples], credit=credit, parts={"part": 1}).tolist()
+        return advantages([samples], advantage=advantage, parts={"part": 1}).tolist()
 
-    assert given(0) == given(1)
+    assert given(0) == given(1) and len(given(0)) == 12
 
 
-def test_a_turns_reward_is_credited_to_it_and_to_the_turns_before():
+def test_a_turns_reward_reaches_it_and_the_turns_before():
     episode = trees.simple([1], [2, 2], 3.0)
     episode.append(trees.segment(1, "policy", [3, 3]))
     episode.turn_rewards, episode.reward_parts = [2.0], {GREEDY_PART: 0.0}
     assert Sample.of(episode).token_rewards.tolist() == [0, 2, 0, 1]
-    assert advantages([[Sample.of(episode)]], credit="remax").tolist() == [3, 3, 1, 1]
+    assert advantages([[Sample.of(episode)]], advantage="remax").tolist() == [3, 3, 1, 1]
 
 
 def test_the_overlong_penalty_rises_over_the_last_share_of_either_limit():
@@ -217,11 +219,14 @@ def test_the_overlong_penalty_rises_over_the_last_share_of_either_limit():
         [0, 0, 0.25, 1]
     )
     assert overrun(trees.simple([1] * 10, [2] * 9), 999, 20, 0.2) == pytest.approx(0.5)
+    full = trees.simple([1], [2])
+    full.stop_reason = "max_context"  # by a tool's result, which is no turn
+    assert overrun(full, 999, 999, 0.2) == 1
 
 
 def test_the_kl_weight_follows_its_target():
     own = settings(kl_target=0.1, kl_horizon_episodes=1000)
-    weights = [divergences.adapted_weight(2.0, measured, 100, own) for measured in (0.0, 0.11, 9.0)]
+    weights = [divergences.adapted_kl_weight(2.0, measured, 100, own) for measured in (0.0, 0.11, 9.0)]
     assert weights == pytest.approx([1.96, 2.02, 2.04])
 
 
@@ -235,8 +240,8 @@ def test_extreme_logprobs_give_finite_gradients(name):
     logprob, other = torch.tensor([-120.0, -1.0, 0.0] * 2), torch.tensor([-1.0, -120.0, 0.0] * 2)
     tokens = {"logprob": logprob, "raw_logprob": logprob, "reference_logprob": other, "old_logprob": other}
     tokens |= {"advantage": torch.tensor([1.0, -1]).repeat_interleave(3), "episode": torch.arange(6)}
-    own, loss = settings(kl_weight=1), LOSSES[name]
-    tokens |= loss.statistics(tokens, own) if loss.statistics else {}
+    own, loss = settings(kl_weight=1), LOSSES[name]()
+    tokens |= loss.statistics(tokens, own) if isinstance(loss, LossWithStatistics) else {}
     logprob.requires_grad_()
     objective.policy_objective(loss, own, 1.0, tokens)["loss"].sum().backward()
     assert logprob.grad.isfinite().all()

@@ -14,7 +14,7 @@ from strop.errors import InputError, RewardError
     ("algorithm", "max_lag"),
     [
         *((name, 0) for name in sorted(PRESETS.keys() - {"sft", "distill"})),
-        ({"credit": "tool_token_baseline", "loss": "dppo_kl"}, 0),
+        ({"advantage": "tool_token_baseline", "loss": "dppo_kl"}, 0),
         ("grpo", 1),
         ("grpo", 4),
         ("dapo", 2),
@@ -118,5 +118,5 @@ def test_a_stored_recipe_takes_another_preset_whole(recipe):
 def test_a_section_that_python_changed_is_checked_again(recipe):
     loaded = strop.Recipe(**recipe)
     loaded.algorithm.critic.warmup_steps = 3
-    with pytest.raises(InputError, match="`critic` has no effect unless `credit` is gae"):
+    with pytest.raises(InputError, match="`critic` has no effect unless `advantage` is gae"):
         strop.train(loaded)

@@ -38,7 +38,7 @@ def test_fifty_overrides_in_arrays_become_a_short_recipe_that_means_the_same(imp
     assert (train.tasks_per_step, train.updates_per_step, rollout.samples_per_task) == (512, 16, 16)
     assert (train.epochs, train.weight_decay, train.warmup_steps, train.checkpoint_every_steps) == (15, 0.01, 10, 20)
     assert (rollout.max_turns, rollout.max_tokens_per_turn, rollout.max_context_tokens) == (1, 8192, 10240)
-    assert (own.credit, own.aggregation, own.clip_high, own.dual_clip) == ("grpo", "episode_mean", 0.28, 10)
+    assert (own.advantage, own.aggregation, own.clip_high, own.dual_clip) == ("grpo", "episode_mean", 0.28, 10)
     assert (own.kl_weight, own.kl_in, own.kl_estimator, own.overlong_share) == (0.001, "loss", "k3", 0.25)
     assert (recipe.data.max_prompt_tokens, recipe.data.overlong, recipe.seed) == (2048, "drop", 7)
     assert [each.use for each in recipe.data.eval] == [os.path.expanduser("~/data/aime/test.parquet")]
@@ -48,7 +48,7 @@ def test_fifty_overrides_in_arrays_become_a_short_recipe_that_means_the_same(imp
 
 def test_verls_defaults_hold_where_nothing_is_said(imported):
     recipe, _ = imported(*LEAST, "data.val_files=b.parquet")
-    assert (recipe.algorithm.resolved().credit, recipe.rollout.samples_per_task, recipe.eval.temperature) == (
+    assert (recipe.algorithm.resolved().advantage, recipe.rollout.samples_per_task, recipe.eval.temperature) == (
         "gae",
         1,
         0,
@@ -61,7 +61,7 @@ def test_verls_defaults_hold_where_nothing_is_said(imported):
     [
         (
             "algorithm.norm_adv_by_std_in_grpo=False A.loss_agg_mode=seq-mean-token-sum-norm",
-            {"credit": "dr_grpo", "aggregation": "constant"},
+            {"advantage": "dr_grpo", "aggregation": "constant"},
         ),
         (
             "A.policy_loss.loss_mode=gspo A.loss_agg_mode=token-mean A.clip_ratio_low=3e-4 A.clip_ratio_c=10",
@@ -69,10 +69,13 @@ def test_verls_defaults_hold_where_nothing_is_said(imported):
         ),
         (
             "algorithm.adv_estimator=reinforce_plus_plus algorithm.use_kl_in_reward=True algorithm.gamma=0.9",
-            {"credit": "reinforce_pp", "kl_in": "reward", "kl_weight": 0.001, "kl_estimator": "k1", "discount": 0.9},
+            {"advantage": "reinforce_pp", "kl_in": "reward", "kl_weight": 0.001, "kl_estimator": "k1", "discount": 0.9},
         ),
         ("+algorithm.filter_groups={enable:true,max_num_gen_batches:10}", {"refill_rounds": 9}),
-        ("algorithm.rollout_correction.rollout_is=token", {"correction": "token", "correction_cap": 2}),
+        (
+            "algorithm.rollout_correction.rollout_is=token",
+            {"importance_sampling": "token", "importance_sampling_cap": 2},
+        ),
         (
             "A.kl_loss_coef=0.5 A.clip_ratio_high=${actor_rollout_ref.actor.kl_loss_coef}",
             {"kl_weight": 0, "clip_high": 0.5},

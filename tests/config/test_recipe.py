@@ -1,12 +1,17 @@
+import importlib
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
 from strop import Recipe
-from strop.algorithms.advantages import CREDITS
+from strop.algorithms.advantages import ESTIMATORS
 from strop.algorithms.losses import LOSSES
 from strop.algorithms.presets import PRESETS
+from strop.algorithms.settings import AlgorithmSettings
+from strop.config.recipe_files import as_plain
 from strop.errors import InputError
 from strop.settings import Settings
 
@@ -78,25 +83,32 @@ def test_a_recipe_saved_on_windows_reads_the_same(load):
         (BASE, ["rollout.top_k=5"], "another distribution"),
         (BASE, ["rollout.temperature=0"], "eval.temperature"),
         (BASE, ["rollout.samples_per_task=1"], "at least 2"),
-        (BASE, ["algorithm=dapo", "algorithm.credit=remax", "rollout.samples_per_task=1"], "refill_rounds compares"),
+        (BASE, ["algorithm=dapo", "algorithm.advantage=remax", "rollout.samples_per_task=1"], "refill_rounds compares"),
         (BASE, ["algorithm=remax", "rollout.max_lag=1"], "greedy episode of the same weights, so rollout.max_lag must"),
-        (BASE, ["algorithm.credit=token_baseline", "rollout.max_lag=2"], "max_lag must be 0"),
+        (BASE, ["algorithm.advantage=token_baseline", "rollout.max_lag=2"], "max_lag must be 0"),
         (BASE, ["algorithm=remax", "reward.per=group"], "grades its greedy episode alone"),
         (BASE, ["algorithm=grop"], "Did you mean 'grpo'?"),
         (BASE, ["algorithm=sapo", "algorithm.clip_high=0.3"], "`clip_high` has no effect unless `loss` is clip or"),
         (BASE, ["algorithm.kl_in=reward"], "`kl_in` has no effect unless `kl_weight` is set"),
-        (BASE, ["algorithm.correction_cap=3"], "no effect without a lag"),
+        (BASE, ["algorithm.importance_sampling_cap=3"], "no effect while rollout.max_lag is 0"),
         (BASE, ["algorithm.reject={token_k1: 2}"], "takes [low, high]"),
-        (BASE, ["algorithm.credit=gdpo"], "gdpo needs `parts`"),
+        (BASE, ["algorithm.advantage=gdpo"], "gdpo needs `parts`"),
         (BASE, ["algorithm=distill"], "needs a `teacher`"),
         (BASE, ["algorithm.teacher=[a/b, c/d]"], "needs a `name` of its own"),
         (BASE, ["algorithm={kl_weight: 1, kl_estimator: k1}"], "Use k1+"),
         (BASE, ["algorithm.distill_estimator=k3"], "`distill_estimator` has no effect unless `teacher` is set"),
-        (BASE, ["algorithm={use: distill, teacher: a/b, clip_high: 1}"], "no effect with the credit none"),
-        (BASE, ["algorithm={credit: gdpo, parts: {a: 1}}", "reward.weight=-1"], "weights from algorithm.parts"),
+        (BASE, ["algorithm={use: distill, teacher: a/b, clip_high: 1}"], "no effect with the advantage none"),
+        (BASE, ["algorithm={advantage: gdpo, parts: {a: 1}}", "reward.weight=-1"], "weights from algorithm.parts"),
+        (BASE, ["algorithm={loss: reinforce, importance_sampling: bypass}"], "works through a loss's ratio"),
+        (BASE, ["algorithm={use: dapo, advantage: constant}"], "with the advantage constant, which reads no reward"),
+        (BASE, ["algorithm={use: sft, kl_weight: 1}"], "`kl_weight` has no effect on supervised training"),
+        (BASE, ["algorithm=sft", "reward=null", "sampler=vllm"], "`sampler` has no effect on this supervised run"),
+        (BASE + "algorithm:\n  use: ppo\n  correction: tokn\n", [], "line 7: algorithm.correction: Input should be"),
+        (BASE + "algorithm: {credit: rloo, advantage: opo}\n", [], "`credit` is another spelling of `advantage`"),
+        (BASE, ["algorithm.credit=rloo", "algorithm.advantage=opo"], "they are set to 'rloo' and 'opo'"),
         (BASE, ["reward=null"], "reward: this key is required"),
         (BASE, ["data.messages_field=chat"], "is for `strop sft`"),
-        (BASE, ["algorithm=sft", "reward=null", "rollout.temperature=0.5"], "rollout.temperature has no effect"),
+        (BASE, ["algorithm=sft", "reward=null", "rollout.temperature=0.5"], "`rollout.temperature` has no effect"),
         (BASE, ["eval.every_steps=5"], "names nothing to evaluate"),
         (BASE, ["tool_format=tags"], "there are no tools"),
         (BASE, ["data.train.split=test"], "is for a hub dataset"),
@@ -108,11 +120,50 @@ def test_a_mistake_is_named_with_its_place(load, text, overrides, message):
         load(text, *overrides)
 
 
-def test_the_docs_describe_every_key():
-    def subclasses(cls):
-        return [each for child in cls.__subclasses__() for each in (child, *subclasses(child))]
+@pytest.mark.parametrize("in_file", ["credit", "advantage"])
+@pytest.mark.parametrize("override", ["algorithm.credit=opo", "algorithm.advantage=opo", "algorithm={credit: opo}"])
+def test_an_override_in_either_spelling_replaces_the_files_value_in_either(load, in_file, override):
+    recipe = load(BASE + f"algorithm: {{use: ppo, {in_file}: rloo}}\n", override)
+    assert as_plain(recipe)["algorithm"] == {"use": "ppo", "advantage": "opo"}
 
-    text = "".join(page.read_text() for page in (Path(__file__).parents[2] / "docs").glob("*.md"))
-    described = set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", text))))
-    assert {*PRESETS, *CREDITS, *LOSSES} - described == set()
-    assert {key for section in subclasses(Settings) for key in section.model_fields} - described == set()
+
+def test_an_old_spelling_is_the_same_key_in_python(load, tmp_path):
+    old = AlgorithmSettings(credit="rloo", correction="token", correction_cap=3)
+    assert old == AlgorithmSettings(advantage="rloo", credit="rloo", importance_sampling="token", correction_cap=3)
+    assert (old.credit, old.correction, old.correction_cap, old.importance_sampling_cap) == ("rloo", "token", 3, 3)
+    assert old.model_copy(update={"credit": "opo"}).advantage == "opo"
+
+    recipe = load(BASE + "algorithm: ppo\n")
+    recipe.algorithm.credit = "grpo"  # the field's default, which must still overrule the preset
+    assert recipe.algorithm.resolved().advantage == "grpo" and not recipe.algorithm.needs.critic
+    with pytest.raises(ValueError, match="Input should be"):
+        recipe.algorithm.correction = "tokn"
+    assert not hasattr(recipe.algorithm, "credits")
+    assert load(BASE, "algorithm.credit=mine.py:f").algorithm.advantage == str(tmp_path / "mine.py:f")
+
+
+def test_reading_a_recipe_does_not_import_torch():
+    program = "import strop, sys; strop.Recipe.load('calculator'); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", program], check=True)
+
+
+def test_every_key_has_a_description():
+    def sections(cls):
+        return [section for child in cls.__subclasses__() for section in (child, *sections(child))]
+
+    importlib.import_module("strop.serving.tool_server")  # its settings are no part of a recipe
+    undescribed = [
+        f"{section.__name__}.{key}"
+        for section in sections(Settings)
+        if section.__module__.startswith("strop.")
+        for key, field in section.model_fields.items()
+        if not field.description
+    ]
+    assert undescribed == []
+
+
+def test_the_docs_have_every_preset_estimator_and_loss():
+    page = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
+    for heading, names in {"Presets": PRESETS, "Advantage estimators": ESTIMATORS, "Losses": LOSSES}.items():
+        section = page.split(f"\n## {heading}\n")[1].split("\n## ")[0]
+        assert [name for name in names if f"`{name}`" not in section] == []

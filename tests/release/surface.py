@@ -49,7 +49,9 @@ def _keys(annotation, key):
     elif typing.get_origin(annotation) is typing.Literal:
         yield from (f"{key}={word}" for word in typing.get_args(annotation))
     elif inspect.isclass(annotation) and issubclass(annotation, pydantic.BaseModel):
-        for name, field in annotation.model_fields.items():
+        old_spellings = getattr(annotation, "old_spellings", {})
+        fields = annotation.model_fields | {old: annotation.model_fields[new] for old, new in old_spellings.items()}
+        for name, field in fields.items():
             yield (inner := f"{key}.{name}".lstrip("."))
             for part in (field.annotation, *field.metadata):
                 yield from _keys(part, inner)

@@ -14,6 +14,7 @@ import strop as package
 from release import record
 from release.surface import surface
 from strop.apis.routes import Exchange
+from strop.errors import InputError
 from strop.serving.tool_server import ToolServer, ToolServerSettings
 
 pytestmark = pytest.mark.parametrize(
@@ -44,6 +45,29 @@ def test_a_released_run_opens_and_goes_on_as_the_release_would_have(release, kin
     assert [line["grad_norm"] for line in lines[1:]] == pytest.approx(expected["grad_norms"], rel=1e-3)
     released = {name for name in recorded(release, "surface")["metrics"] if name.startswith(f"{kind}: ")}
     assert released and released <= {f"{kind}: {name}" for line in lines for name in line}
+
+
+@pytest.mark.parametrize(
+    ("override", "difference"),
+    [
+        ("credit=rloo", "advantage: was grpo, is now rloo"),
+        ("advantage=rloo", "advantage: was grpo, is now rloo"),
+        ("correction=token", "importance_sampling: was auto, is now token"),
+        ("importance_sampling=token", "importance_sampling: was auto, is now token"),
+    ],
+)
+def test_a_released_run_refuses_another_algorithm_under_either_spelling(release, override, difference):
+    with record.at_its_place(release), pytest.raises(InputError, match=rf"experiment:\n  algorithm.{difference}\n"):
+        package.train(package.Recipe.load("full", "train.steps=3", f"algorithm.{override}"))
+
+
+def test_a_released_run_goes_on_with_the_same_algorithm_under_either_spelling(release):
+    for advantage, importance_sampling in (("credit", "correction"), ("advantage", "importance_sampling")):
+        with record.at_its_place(release):
+            overrides = f"algorithm.{advantage}=grpo", f"algorithm.{importance_sampling}=auto", "train.steps=3"
+            run = package.train(package.Recipe.load("full", *overrides))
+            start = json.loads((run / "run.json").read_text())["starts"][-1]
+        assert (start["step"], start["changes"]) == (2, ["train.steps: was 2, is now 3"])
 
 
 @pytest.mark.parametrize("kind", record.KINDS)

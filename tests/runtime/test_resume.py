@@ -79,7 +79,8 @@ def test_another_experiment_is_refused_with_its_differences_and_nothing_changes(
         "data.train: was 12 rows .* is now 4 rows": {"data": {"train": recipe["data"]["eval"]}},
         "reward.0.use: was digits .* is now math": {"reward": "math"},
         "algorithm.kl_weight: was 0.0, is now 0.5": {"algorithm": {"kl_weight": 0.5}},
-        "algorithm.credit: was grpo, is now rloo": {"algorithm": "rloo"},
+        "algorithm.advantage: was grpo, is now rloo": {"algorithm": "rloo"},
+        "algorithm.importance_sampling: was auto, is now none": {"algorithm": {"correction": "none"}},
         "algorithm.reject: was": {"algorithm": {"reject": {"token_k3": 1}}},
         "algorithm.teacher: was": {"algorithm": {"teacher": recipe["model"]}},
     }

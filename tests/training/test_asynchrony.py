@@ -20,7 +20,7 @@ from strop.sampling.embedded.sampler import EmbeddedSampler
 from strop.training.rollout_queue import RolloutQueue
 
 
-def fly(delays, per_step, max_lag):
+def take_all(delays, per_step, max_lag):
     """Each step's tasks, as (number, lag). A task takes as many turns of the event loop as its delay."""
     version = 0
 
@@ -35,9 +35,9 @@ def fly(delays, per_step, max_lag):
 
     async def main():
         nonlocal version
-        flight, taken = RolloutQueue(play, enumerate(delays), per_step, recipe.tasks_ahead, max_lag), []
+        queue, taken = RolloutQueue(play, enumerate(delays), per_step, recipe.tasks_ahead, max_lag), []
         for version, left in enumerate(range(len(delays), 0, -per_step)):
-            groups = await flight.take(min(per_step, left), version, left)
+            groups = await queue.take(min(per_step, left), version, left)
             taken.append([(number, version - started) for number, started in groups])
         return taken
 
@@ -46,7 +46,7 @@ def fly(delays, per_step, max_lag):
 
 @given(st.lists(st.sampled_from([1, 2, 10, 200]), min_size=1, max_size=40), st.integers(1, 5), st.integers(0, 4))
 def test_every_task_is_taken_once_within_the_lag_and_a_checkpoint_knows_which_are_left(delays, per_step, max_lag):
-    taken, progress = fly(delays, per_step, max_lag), Progress()
+    taken, progress = take_all(delays, per_step, max_lag), Progress()
     assert sorted(number for step in taken for number, _ in step) == list(range(len(delays)))
     assert max(lag for step in taken for _, lag in step) <= max_lag
     for count, step in enumerate(taken, 1):
@@ -58,7 +58,7 @@ def test_every_task_is_taken_once_within_the_lag_and_a_checkpoint_knows_which_ar
 def test_a_slow_group_is_overtaken_until_it_is_due():
     delays = [1] * 40
     delays[0] = 500
-    taken = fly(delays, 4, 2)
+    taken = take_all(delays, 4, 2)
     assert [number for number, _ in taken[0] + taken[1]] == list(range(1, 9)) and (0, 2) in taken[2]
 
 

@@ -1,17 +1,22 @@
 """One step's updates, on a tiny model and made-up episodes."""
 
 import asyncio
+import math
 import random
+import re
 import typing
+from pathlib import Path
 
 import pytest
 import torch
 from support import tiny, trees
 
+from strop import Recipe
 from strop.agents.rules import Rules
+from strop.algorithms.advantages import ESTIMATORS
 from strop.algorithms.losses import LOSSES
 from strop.algorithms.settings import Aggregation, AlgorithmSettings
-from strop.config.recipe import TrainSettings
+from strop.config.train_settings import TrainSettings
 from strop.errors import InputError, RunError
 from strop.learning.learner import LearnerSettings
 from strop.learning.optimizer import Adam
@@ -72,9 +77,9 @@ def forked_groups():
         *({"aggregation": each, "entropy_weight": 0.1} for each in typing.get_args(Aggregation)),
         {"loss": "kl_cov", "cov_share": 0.3},
         {"loss": "clip_cov", "cov_share": 0.3, "cov_bounds": [0, 9]},
-        {"kl_weight": 0.5, "correction": "sequence", "credit": "tool_token_baseline"},
-        {"kl_weight": 0.5, "kl_in": "reward", "credit": "reinforce_pp", "reject": {"mean_k2": 20}},
-        {"loss": "gspo", "correction": "bypass"},
+        {"kl_weight": 0.5, "importance_sampling": "sequence", "advantage": "tool_token_baseline"},
+        {"kl_weight": 0.5, "kl_in": "reward", "advantage": "reinforce_pp", "reject": {"mean_k2": 20}},
+        {"loss": "gspo", "importance_sampling": "bypass"},
         {"use": "distill", "teacher": "a/b"},
         {"teacher": "a/b", "distill": "forward_kl", "distill_top_k": 5},
     ],
@@ -120,10 +125,25 @@ def test_later_updates_compare_with_the_weights_that_the_step_began_with(model_f
         assert update(model_folder(), [[1, 0], [1, 0]], **more)["loss"] < -0.01
 
 
-@pytest.mark.parametrize("algorithm", [{}, {"use": "gspo"}, {"correction": "token"}])
+@pytest.mark.parametrize("algorithm", [{}, {"use": "gspo"}, {"importance_sampling": "token"}])
 def test_one_update_on_policy_takes_no_pass_but_its_own(model_folder, monkeypatch, algorithm):
     monkeypatch.delattr(SingleDeviceLearner, "forward")
     assert update(model_folder(), [[1, 0]], algorithm=algorithm)["grad_norm"] > 0
+
+
+def test_a_gradient_that_is_not_finite_is_skipped_and_three_in_a_row_stop_the_run():
+    class Diverging:
+        async def step(self, learning_rate):
+            return next(norms)
+
+    norms = iter([math.nan, math.inf, 2.0, math.nan, math.nan, math.nan])
+    model = TrainedModel(Diverging(), AlgorithmSettings())
+    for _ in range(5):
+        asyncio.run(model.optimizer_step(0.1))
+    metrics = model.take_metrics()
+    assert (metrics["updates/skipped"], metrics["grad_norm"], model.take_metrics()["updates/skipped"]) == (4, 2, 0)
+    with pytest.raises(RunError, match="3 gradients in a row"):
+        asyncio.run(model.optimizer_step(0.1))
 
 
 def test_a_gap_between_sampler_and_learner_stops_the_run(model_folder):
@@ -138,20 +158,39 @@ def test_a_token_older_than_the_lag_stops_the_run(model_folder):
         update(model_folder(), [[1, 0]], step=3, max_lag=1)
 
 
-def test_ones_own_credit_and_loss_are_those_of_a_file(model_folder, tmp_path):
+def test_ones_own_advantage_and_loss_are_those_of_a_file(model_folder, tmp_path):
     (tmp_path / "mine.py").write_text(
-        "def credit(groups):\n"
+        "def advantage(groups):\n"
         "    return [[s.reward - sum(o.reward for o in g) / len(g) for s in g] for g in groups]\n"
         "def per_token(groups):\n"
         "    return [[[value] * s.episode.sampled_tokens for s, value in zip(g, own)]\n"
-        "            for g, own in zip(groups, credit(groups))]\n"
+        "            for g, own in zip(groups, advantage(groups))]\n"
         "def loss(tokens):\n"
         "    return -tokens['advantage'] * (tokens['logprob'] - tokens['old_logprob']).exp()\n"
     )
-    [expected] = update(model_folder(), forked_groups(), algorithm={"credit": "dr_grpo"})["gradients"]
-    for credit in ("credit", "per_token"):
-        own = {"credit": f"{tmp_path}/mine.py:{credit}", "loss": f"{tmp_path}/mine.py:loss"}
+    [expected] = update(model_folder(), forked_groups(), algorithm={"advantage": "dr_grpo"})["gradients"]
+    for advantage in ("advantage", "per_token"):
+        own = {"advantage": f"{tmp_path}/mine.py:{advantage}", "loss": f"{tmp_path}/mine.py:loss"}
         torch.testing.assert_close(update(model_folder(), forked_groups(), algorithm=own)["gradients"], [expected])
+
+
+def test_the_docs_new_estimator_takes_one_entry_in_the_registry(model_folder, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/algorithms.md").read_text()
+    module = {}
+    exec(re.findall(r"(?s)```python\n(.*?)```", page)[-1], module)
+    monkeypatch.setitem(ESTIMATORS, "median", module["Median"])
+    episodes = [trees.simple([5], [10 + reward], reward) for reward in (0, 1, 5)]
+    assert update(model_folder(), [episodes], algorithm={"advantage": "median"})["grad_norm"] > 0
+    assert [episode.advantages for episode in episodes] == [[-1], [0], [4]]
+
+    recipe = {"model": "a/b", "data": {"train": "x.jsonl"}, "reward": "math", "algorithm": {"advantage": "median"}}
+    with pytest.raises(ValueError, match="median compares the samples of a task"):
+        Recipe(**recipe, rollout={"samples_per_task": 1})
+    with pytest.raises(ValueError, match="`discount` has no effect"):
+        AlgorithmSettings(advantage="median", discount=0.5)
+    monkeypatch.setattr(module["Median"], "keys", ("discount",))
+    monkeypatch.setattr(module["Median"], "needs_critic", True)
+    assert AlgorithmSettings(advantage="median", discount=0.5).needs.critic
 
 
 @pytest.mark.parametrize(
@@ -161,13 +200,13 @@ def test_ones_own_credit_and_loss_are_those_of_a_file(model_folder, tmp_path):
         ({"loss": lambda tokens: tokens["logprob"] / tokens["advantage"].std()}, InputError, "how the batch is split"),
         ({"loss": lambda tokens: tokens["log_prob"]}, InputError, "KeyError: 'log_prob'"),
         ({"loss": "gpso"}, InputError, "Did you mean 'gspo'"),
-        ({"credit": lambda groups: [1.0, 0.0]}, RunError, "a list for each group"),
-        ({"credit": lambda groups: [[1.0, [1.0, 2.0]]]}, RunError, "one for each of its tokens"),
-        ({"credit": lambda groups: [[1.0, float("nan")]]}, RunError, "finite"),
-        ({"credit": lambda groups: 1 / 0}, RunError, "ZeroDivisionError"),
+        ({"advantage": lambda groups: [1.0, 0.0]}, RunError, "a list for each group"),
+        ({"advantage": lambda groups: [[1.0, [1.0, 2.0]]]}, RunError, "one for each of its tokens"),
+        ({"advantage": lambda groups: [[1.0, float("nan")]]}, RunError, "finite"),
+        ({"advantage": lambda groups: 1 / 0}, RunError, "ZeroDivisionError"),
     ],
 )
-def test_a_mistake_in_ones_own_credit_or_loss_is_named(model_folder, own, error, message):
+def test_a_mistake_in_ones_own_advantage_or_loss_is_named(model_folder, own, error, message):
     with pytest.raises(error, match=message):
         update(model_folder(), [[1, 0]], algorithm=own)
 

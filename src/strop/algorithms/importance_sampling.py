@@ -1,4 +1,7 @@
-"""Importance weights and rejection, for tokens that other weights sampled than those that the step began with."""
+"""Importance sampling and rejection: the off-policy correction for stale tokens and for sampler-learner mismatch.
+
+Both compare a token's probability under the weights that the step began with to its probability when it was sampled.
+"""
 
 import math
 
@@ -10,24 +13,35 @@ from strop.algorithms.sample import Tokens, per_episode
 from strop.algorithms.settings import AlgorithmSettings
 
 
-def needs_a_pass(settings: AlgorithmSettings) -> bool:
-    """Whether the weights must be known before the update. One token's own can be worked out during it."""
-    return settings.correction == "sequence" or bool(settings.reject)
+def needs_forward_pass(settings: AlgorithmSettings) -> bool:
+    """Whether the importance weights must be known before the update. Token-level ones are worked out during it."""
+    return settings.importance_sampling == "sequence" or bool(settings.reject)
 
 
-def importance(tokens: Tokens, settings: AlgorithmSettings) -> Tensor:
-    """Zero for a rejected token."""
+def importance_weights(tokens: Tokens, settings: AlgorithmSettings) -> Tensor:
+    """Return each token's truncated importance weight, or zero if a rule of `reject` rejects it."""
     log_ratio = tokens["old_logprob"] - tokens["sampler_logprob"]
-    weights = torch.ones_like(log_ratio)
-    if settings.correction in ("token", "sequence"):
-        own = log_ratio if settings.correction == "token" else per_episode(log_ratio, tokens["episode"], "sum")
-        weights = bounded(own).exp().clamp(max=settings.correction_cap)
+    if settings.importance_sampling == "token":
+        weights = _truncated(log_ratio, settings)
+    elif settings.importance_sampling == "sequence":
+        weights = _truncated(per_episode(log_ratio, tokens["episode"], "sum"), settings)
+    else:
+        weights = torch.ones_like(log_ratio)
     for rule, bound in settings.reject.items():
-        scope, estimator = rule.split("_")
-        ratio = bounded(log_ratio)
-        values = {"k1": ratio, "k2": ratio.square() / 2, "k3": ratio.expm1() - ratio}[estimator]
-        if scope != "token":
-            values = per_episode(values, tokens["episode"], "amax" if scope == "max" else scope)
-        low, high = map(math.log, bound) if isinstance(bound, tuple) else (-math.inf, bound)
-        weights = weights * ((values >= low) & (values <= high))
+        weights = weights * _is_accepted(bounded(log_ratio), tokens["episode"], rule, bound)
     return weights
+
+
+def _truncated(log_ratio: Tensor, settings: AlgorithmSettings) -> Tensor:
+    return bounded(log_ratio).exp().clamp(max=settings.importance_sampling_cap)
+
+
+def _is_accepted(log_ratio: Tensor, episode: Tensor, rule: str, bound: float | tuple[float, float]) -> Tensor:
+    scope, estimator = rule.split("_")
+    values = {"k1": log_ratio, "k2": log_ratio.square() / 2, "k3": log_ratio.expm1() - log_ratio}[estimator]
+    if scope != "token":
+        values = per_episode(values, episode, "amax" if scope == "max" else scope)
+    if isinstance(bound, tuple):  # k1's bounds are on the ratio itself
+        low, high = bound
+        return (values >= math.log(low)) & (values <= math.log(high))
+    return values <= bound

@@ -1,4 +1,4 @@
-"""All that an update minimizes, for each token, and what each token's value is divided by."""
+"""The whole objective of an update: the policy loss with its other terms, the critic's loss, and loss aggregation."""
 
 from collections import ChainMap
 from collections.abc import Sequence
@@ -6,56 +6,87 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from strop.algorithms import importance_sampling as correction
 from strop.algorithms.divergences import forward_kl, kl
+from strop.algorithms.importance_sampling import importance_weights
 from strop.algorithms.losses import PolicyLoss
 from strop.algorithms.sample import Sample, Tokens
 from strop.algorithms.settings import AlgorithmSettings
 
 
-def policy_objective(loss: PolicyLoss, settings: AlgorithmSettings, kl_weight: float, given: Tokens) -> Tokens:
-    """`loss` is minimized, and the rest is reported."""
-    logprob = given["logprob"]
-    tokens: Tokens = ChainMap({}, given, {"old_logprob": logprob.detach()})  # type: ignore[arg-type]
-    values = {"logprob": logprob, "loss": loss.per_token(anchored(tokens, settings), settings)}
+def policy_objective(policy_loss: PolicyLoss, settings: AlgorithmSettings, kl_weight: float, tokens: Tokens) -> Tokens:
+    """Return named values for each token. The one called `loss` is minimized, and the others are reported.
+
+    loss = importance weight * (policy loss + distillation) - entropy bonus + KL penalty
+    """
+    logprob = tokens["logprob"]
+    # In a step's first update the weights are still the old ones, so `old_logprob` needs no pass of its own.
+    # It is a ChainMap because the model's outputs are computed only when they are read.
+    tokens = ChainMap({}, tokens, {"old_logprob": logprob.detach()})  # type: ignore[arg-type]
+    reported = {"logprob": logprob}
+
+    loss = policy_loss.per_token(with_bypass(tokens, settings), settings)
     if settings.teacher:
-        values["distill"] = (
-            forward_kl(tokens["raw_top_logprobs"], tokens["teacher_top_logprobs"])
-            if settings.distill == "forward_kl"
-            else kl(tokens["raw_logprob"], tokens["teacher_logprob"], settings.distill_estimator)
-        )
-        values["loss"] = values["loss"] + settings.distill_weight * values["distill"]
-    if settings.correction == "token" or "importance" in tokens:
-        weights = tokens["importance"] if "importance" in tokens else correction.importance(tokens, settings)
-        values |= {"loss": values["loss"] * weights, "importance/mean": weights, "importance/rejected": weights == 0}
+        reported["distill"] = _distillation(tokens, settings)
+        loss = loss + settings.distill_weight * reported["distill"]
+    if settings.importance_sampling == "token" or "importance" in tokens:
+        weights = tokens["importance"] if "importance" in tokens else importance_weights(tokens, settings)
+        reported |= {"importance/mean": weights, "importance/rejected": weights == 0}
+        loss = loss * weights
     if settings.entropy_weight:
-        values["loss"] = values["loss"] - settings.entropy_weight * tokens["entropy"]
-    if settings.kl_weight and settings.kl_in == "loss":
+        loss = loss - settings.entropy_weight * tokens["entropy"]
+    if settings.has_kl_loss:
         assert settings.kl_estimator
-        values["kl"] = kl(tokens["raw_logprob"], tokens["reference_logprob"], settings.kl_estimator)
-        values["loss"] = values["loss"] + kl_weight * values["kl"]
-    return values | {"drift": (logprob - tokens["old_logprob"]).abs()}
+        reported["kl"] = kl(tokens["raw_logprob"], tokens["reference_logprob"], settings.kl_estimator)
+        loss = loss + kl_weight * reported["kl"]
+    return {"loss": loss, **reported, "drift": (logprob - tokens["old_logprob"]).abs()}
 
 
-def anchored(tokens: Tokens, settings: AlgorithmSettings) -> Tokens:
-    """With `bypass`, a loss takes its ratio against the weights that sampled, not those that the step began with."""
-    if settings.correction != "bypass":
+def with_bypass(tokens: Tokens, settings: AlgorithmSettings) -> Tokens:
+    """Return the tokens as a policy loss sees them.
+
+    With `importance_sampling: bypass` its ratio is against the weights that sampled, not those the step began with.
+    """
+    if settings.importance_sampling != "bypass":
         return tokens
     return ChainMap({"old_logprob": tokens["sampler_logprob"]}, tokens)  # type: ignore[arg-type]
 
 
+def has_gradient(sample: Sample, policy_loss: PolicyLoss, settings: AlgorithmSettings) -> bool:
+    """Whether any term of `policy_objective` can be other than zero for this sample. If not, it can be skipped."""
+    if settings.teacher or settings.entropy_weight or settings.has_kl_loss or policy_loss.needs_all_episodes:
+        return True
+    return bool(sample.columns["advantage"].any())
+
+
 def value_objective(clip: float, tokens: Tokens) -> Tokens:
-    value, old, target = tokens["value"], tokens["old_value"], tokens["return"]
-    clipped = old + (value - old).clamp(-clip, clip)
+    """Return the critic's loss for each token: PPO's squared error, with the value clipped around its old one."""
+    value, old_value, target = tokens["value"], tokens["old_value"], tokens["return"]
+    clipped = old_value + (value - old_value).clamp(-clip, clip)
     return {"loss": torch.maximum((value - target).square(), (clipped - target).square()) / 2}
 
 
-def denominators(update: Sequence[Sample], computed: Sequence[Sample], settings: AlgorithmSettings) -> Tensor:
-    """For each token that is `computed`. The counts are over the whole `update`, skipped episodes included."""
-    tokens, episodes = sum(each.length for each in update), sum(bool(each.length) for each in update)
-    lengths = torch.tensor([each.length for each in computed], dtype=torch.int64)
-    if settings.aggregation == "episode_mean":
-        return (episodes * lengths).repeat_interleave(lengths).float()
-    counts = {"token_mean": tokens, "token_sum": 1, "episode_sum": episodes}
-    count = counts.get(str(settings.aggregation)) or episodes * (settings.constant_tokens or 1)
-    return torch.full((int(lengths.sum()),), float(count))
+def denominators(mini_batch: Sequence[Sample], computed: Sequence[Sample], settings: AlgorithmSettings) -> Tensor:
+    """Return what each token's loss is divided by under `aggregation`, for the tokens of the `computed` samples.
+
+    The counts are over the whole mini-batch, so skipping a sample does not change the gradient.
+    """
+    episodes = sum(sample.length > 0 for sample in mini_batch)
+    lengths = torch.tensor([sample.length for sample in computed], dtype=torch.int64)
+    match settings.aggregation:
+        case "episode_mean":
+            return (episodes * lengths).repeat_interleave(lengths).float()
+        case "token_mean":
+            denominator = sum(sample.length for sample in mini_batch)
+        case "token_sum":
+            denominator = 1
+        case "episode_sum":
+            denominator = episodes
+        case _:
+            denominator = episodes * (settings.constant_tokens or 1)
+    return torch.full((int(lengths.sum()),), float(denominator))
+
+
+def _distillation(tokens: Tokens, settings: AlgorithmSettings) -> Tensor:
+    if settings.distill == "forward_kl":
+        return forward_kl(tokens["raw_top_logprobs"], tokens["teacher_top_logprobs"])
+    return kl(tokens["raw_logprob"], tokens["teacher_logprob"], settings.distill_estimator)

@@ -1,15 +1,21 @@
-"""DAPO's soft penalty for length."""
+"""DAPO's overlong reward shaping: a penalty that rises as an episode nears its limits on length."""
 
 from strop.episodes.episode import Episode
 
 
 def overrun(episode: Episode, max_tokens_per_turn: int, max_context_tokens: int, share: float) -> float:
-    """From 0 to 1: how far it went into the last `share` of a turn's limit, or of the room after its prompt."""
-    if not (turns := list(episode.turns_in_context())):
+    """Return how far, from 0 to 1, the episode went into the last `share` of a limit.
+
+    The limits are that of a turn, and the context that the prompt leaves. The one that it came nearest to counts.
+    """
+    turns = list(episode.turns_in_context())
+    if not turns:
         return 0.0
-    prompt = len(turns[0][0]) - len(turns[0][1].ids)
-    used = max(
-        max(len(turn.ids) / max_tokens_per_turn, (len(ids) - prompt) / (max_context_tokens - prompt))
-        for ids, turn in turns
-    )
-    return 1.0 if episode.stop_reason == "max_context" else min(max(1 - (1 - used) / share, 0.0), 1.0)
+    if episode.stop_reason == "max_context":
+        return 1.0
+    first_ids, first_turn = turns[0]
+    prompt_tokens = len(first_ids) - len(first_turn.ids)
+    used_of_turn = max(len(turn.ids) for _, turn in turns) / max_tokens_per_turn
+    used_of_context = (max(len(ids) for ids, _ in turns) - prompt_tokens) / (max_context_tokens - prompt_tokens)
+    unused = 1 - max(used_of_turn, used_of_context)
+    return min(max(1 - unused / share, 0.0), 1.0)

@@ -1,18 +1,21 @@
-"""Named algorithms. Each is a few settings, and a recipe can change any of them."""
+"""The presets that `algorithm.use` names. Each is a few settings, and a recipe can change any of them."""
 
 from typing import Any
 
 PRESETS: dict[str, dict[str, Any]] = {
     "grpo": {},
-    "dr_grpo": {"credit": "dr_grpo", "aggregation": "constant"},
+    "dr_grpo": {"advantage": "dr_grpo", "aggregation": "constant"},
     "dapo": {"clip_high": 0.28, "dual_clip": 10.0, "refill_rounds": 4, "overlong_penalty": 1.0},
-    "ppo": {"credit": "gae"},
+    "ppo": {"advantage": "gae"},
     "gspo": {"loss": "gspo", "clip_low": 3e-4, "clip_high": 4e-4},
     "cispo": {"loss": "cispo", "clip_low": 1.0, "clip_high": 4.0},
     "sapo": {"loss": "sapo"},
-    "rloo": {"credit": "rloo"},
-    "reinforce_pp": {"credit": "reinforce_pp"},
-    "remax": {"credit": "remax"},
-    "distill": {"credit": "none"},
-    "sft": {"credit": "constant", "loss": "reinforce"},
+    "rloo": {"advantage": "rloo"},
+    "reinforce_pp": {"advantage": "reinforce_pp"},
+    "remax": {"advantage": "remax"},
+    "distill": {"advantage": "none"},
+    "sft": {"advantage": "constant", "loss": "reinforce"},
 }
+
+SUPERVISED_PRESETS = frozenset({"sft"})
+"""Those that train on the data's own conversations, and sample nothing."""

@@ -1,67 +1,90 @@
-"""An episode as algorithms see it: numbers for each token that it is trained on, however often it forks."""
+"""The Sample: an episode as algorithms see it, with rewards and other numbers for each token that is trained on."""
+
+from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate, zip_longest
-
-import torch
-from torch import Tensor
+from typing import TYPE_CHECKING
 
 from strop.episodes.episode import Episode
 
-Tokens = Mapping[str, Tensor]
-"""Named tensors with a row for each token."""
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Tokens = Mapping[str, "Tensor"]
+"""Columns by name. A column is a tensor with a row for each token."""
 
 
 @dataclass(eq=False)
 class Sample:
+    """An episode, and a row of numbers for each token that the policy sampled in it, however often it forks."""
+
     episode: Episode
     reward: float
-    """The episode's, with penalties."""
+    """The episode's reward, less any penalties."""
     token_rewards: Tensor
-    """The same, on the tokens that earned it: a turn's on its last token, and the rest on the episode's last."""
+    """The same reward, on the tokens that earned it: a turn's on its last token, and the rest on the episode's last."""
     columns: dict[str, Tensor] = field(default_factory=dict)
+    """What a step has worked out for each token so far, such as `sampler_logprob`, `old_logprob` and `advantage`."""
 
     @classmethod
-    def of(cls, episode: Episode) -> "Sample":
+    def of(cls, episode: Episode) -> Sample:
+        """Return the sample of an episode that has a reward."""
+        import torch
+
         assert episode.reward is not None
-        sample = cls(episode, episode.reward, torch.zeros(episode.sampled_tokens, dtype=torch.float64))
-        for end, reward in zip_longest(accumulate(len(turn.ids) for turn in episode.turns), episode.turn_rewards):
-            sample.token_rewards[end - 1] = reward or 0.0
-        sample.token_rewards[-1:] += episode.reward - sum(episode.turn_rewards)
-        if len(logprobs := [value for turn in episode.turns for value in turn.logprobs]) == sample.length:
+        token_rewards = torch.zeros(episode.sampled_tokens, dtype=torch.float64)
+        turn_ends = accumulate(len(turn.ids) for turn in episode.turns)
+        for end, turn_reward in zip_longest(turn_ends, episode.turn_rewards):
+            token_rewards[end - 1] = turn_reward or 0.0
+        token_rewards[-1:] += episode.reward - sum(episode.turn_rewards)
+
+        sample = cls(episode, episode.reward, token_rewards)
+        logprobs = [logprob for turn in episode.turns for logprob in turn.logprobs]
+        if len(logprobs) == sample.length:  # the conversations of supervised training have none
             sample.columns["sampler_logprob"] = torch.tensor(logprobs)
         return sample
 
     @property
     def length(self) -> int:
+        """The number of tokens that the policy sampled."""
         return len(self.token_rewards)
 
     def penalize(self, penalty: float | Tensor) -> None:
-        """A number goes on the last token."""
-        self.token_rewards[0 if isinstance(penalty, Tensor) else -1 :] -= penalty
-        self.reward -= float(torch.as_tensor(penalty, dtype=torch.float64).sum())
+        """Take a penalty from the reward: a tensor token by token, or a number from the last token."""
+        if isinstance(penalty, int | float):
+            self.token_rewards[-1:] -= penalty
+            self.reward -= penalty
+        else:
+            self.token_rewards -= penalty
+            self.reward -= float(penalty.double().sum())
 
 
 Groups = Sequence[Sequence[Sample]]
+"""A step's samples, in a group for each task."""
 
 
-def joined(samples: Sequence[Sample]) -> dict[str, Tensor]:
-    """The columns that all of them have, end to end, and `episode`, which numbers them."""
+def concat_columns(samples: Sequence[Sample]) -> dict[str, Tensor]:
+    """Return the columns that all of the samples have, end to end, and a column `episode` that numbers the samples."""
+    import torch
+
     names = set.intersection(*(set(sample.columns) for sample in samples)) if samples else set()
+    columns = {}
+    for name in sorted(names):
+        columns[name] = torch.cat([sample.columns[name] for sample in samples])
     lengths = torch.tensor([sample.length for sample in samples], dtype=torch.int64)
-    columns = {name: torch.cat([sample.columns[name] for sample in samples]) for name in sorted(names)}
     return columns | {"episode": torch.repeat_interleave(lengths)}
 
 
-def hand_out(samples: Sequence[Sample], name: str, column: Tensor) -> None:
-    """The reverse of `joined`. A sample that has the column keeps its own."""
-    for sample, own in zip(samples, column.split([sample.length for sample in samples]), strict=True):
-        sample.columns.setdefault(name, own)
+def add_column(samples: Sequence[Sample], name: str, column: Tensor) -> None:
+    """Give each sample its part of a column that runs over all of them. One that has the column keeps its own."""
+    parts = column.split([sample.length for sample in samples])
+    for sample, part in zip(samples, parts, strict=True):
+        sample.columns.setdefault(name, part)
 
 
 def per_episode(values: Tensor, episode: Tensor, reduce: str) -> Tensor:
-    """For each token, the `sum`, `mean` or `amax` over its episode."""
-    return values.new_zeros(int(episode.max()) + 1).scatter_reduce(0, episode, values, reduce, include_self=False)[
-        episode
-    ]
+    """Return for each token the `sum`, `mean` or `amax` of the values over its episode."""
+    reduced = values.new_zeros(int(episode.max()) + 1).scatter_reduce(0, episode, values, reduce, include_self=False)
+    return reduced[episode]

@@ -1,4 +1,4 @@
-"""The recipe's `algorithm`, and which of its settings go together."""
+"""The recipe's `algorithm`, and the `Needs` through which the rest of strop knows it."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, ClassVar, Literal, Self
@@ -6,53 +6,20 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from strop.algorithms.presets import PRESETS
+from strop.algorithms import checks
+from strop.algorithms.advantages import ESTIMATORS, AdvantageEstimator
+from strop.algorithms.losses import LOSSES, PolicyLoss
+from strop.algorithms.old_spellings import SettingsWithOldSpellings
+from strop.algorithms.presets import PRESETS, SUPERVISED_PRESETS
 from strop.errors import did_you_mean
 from strop.settings import Code, OneOrMany, PathOrHubId, Settings
 
 Aggregation = Literal["token_mean", "token_sum", "episode_mean", "episode_sum", "constant"]
-Estimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+", "abs+"]
-Rejection = Literal[
+KlEstimator = Literal["k1", "k2", "k3", "abs", "k1+", "k3+", "abs+"]
+RejectionRule = Literal[
     "token_k1", "token_k2", "token_k3", "max_k2", "max_k3",
     "sum_k1", "sum_k2", "sum_k3", "mean_k1", "mean_k2", "mean_k3",
 ]  # fmt: skip
-
-TOKEN_BASELINES = ("token_baseline", "tool_token_baseline")
-_GROUP_CREDITS = (
-    "grpo", "dr_grpo", "rloo", "reinforce_pp_baseline", "opo", "gpg", "pass_at_k", "gdpo", *TOKEN_BASELINES
-)  # fmt: skip
-_ON_POLICY_CREDITS = {
-    "remax": "compares samples with a greedy episode of the same weights",
-    **dict.fromkeys(TOKEN_BASELINES, "weighs each token by its gradient under the weights that sampled it"),
-}
-_CLIPPING_LOSSES = ("clip", "gspo", "cispo", "dppo_tv", "dppo_kl", "geo_mean", "clip_cov")
-
-# A key applies only if another has one of these values, or with None, if it is set at all.
-_DEPENDS_ON: dict[str, tuple[str, tuple[str, ...] | None]] = {
-    "discount": ("credit", ("gae", "reinforce_pp")),
-    **dict.fromkeys(("gae_lambda", "critic"), ("credit", ("gae",))),
-    "parts": ("credit", ("gdpo",)),
-    **dict.fromkeys(("clip_low", "clip_high"), ("loss", _CLIPPING_LOSSES)),
-    "dual_clip": ("loss", ("clip", "dppo_tv", "dppo_kl")),
-    **dict.fromkeys(("tau_positive", "tau_negative"), ("loss", ("sapo",))),
-    "cov_share": ("loss", ("clip_cov", "kl_cov")),
-    "cov_bounds": ("loss", ("clip_cov",)),
-    "trust_weight": ("loss", ("kl_cov", "dro")),
-    "constant_tokens": ("aggregation", ("constant",)),
-    **dict.fromkeys(("kl_estimator", "kl_in", "kl_target"), ("kl_weight", None)),
-    "kl_horizon_episodes": ("kl_target", None),
-    "overlong_share": ("overlong_penalty", None),
-    "correction_cap": ("correction", ("auto", "token", "sequence")),
-    **dict.fromkeys(("distill", "distill_weight"), ("teacher", None)),
-    "distill_estimator": ("distill", ("reverse_kl",)),
-    "distill_top_k": ("distill", ("forward_kl",)),
-}
-
-
-def applies(key: str, values: dict[str, Any]) -> bool:
-    """Whether a key has an effect beside these values."""
-    other, wanted = _DEPENDS_ON.get(key, (None, None))
-    return not other or (values.get(other) in wanted if wanted else bool(values.get(other)))
 
 
 @dataclass(frozen=True)
@@ -60,120 +27,206 @@ class Needs:
     """What an algorithm needs of a run. Nothing outside `algorithms/` decides by an algorithm's name."""
 
     sampling: bool
+    """Whether it trains on episodes that the policy samples. Supervised training does not."""
+    reward: bool
+    """Whether its advantages come from a reward."""
+    group: bool
+    """Whether it compares the episodes of one task, and so learns nothing from a zero-variance group."""
     critic: bool
+    """Whether a value model is trained beside the policy."""
     reference: bool
+    """Whether a frozen copy of the starting model scores the episodes, for the KL penalty."""
     greedy_baseline: bool
+    """Whether each task is also played once with greedy decoding."""
+    old_logprobs: bool
+    """Whether the policy must make a forward pass before the advantages can be computed."""
 
 
 class CriticSettings(Settings):
+    """PPO's critic: a copy of the starting model with a value head, and with LoRA if the policy has it."""
+
     learning_rate: PositiveFloat = 1e-5
+    """The critic's learning rate. It follows no schedule."""
     clip: PositiveFloat = 0.5
+    """In the critic's loss, a value is clipped to this distance from its value at the start of the step."""
     warmup_steps: NonNegativeInt = 0
-    """In which only the critic learns."""
+    """In so many steps at the start of the run, only the critic learns."""
 
 
 class TeacherSettings(Settings):
+    """A teacher for on-policy distillation. It must have the student's vocabulary."""
+
     short_form: ClassVar[str] = "path"
 
     path: PathOrHubId = Field(min_length=1)
+    """A hub id, a model folder or an earlier run."""
     name: str | None = None
-    """What rows call it."""
+    """The name by which a row picks this teacher, in its field `data.teacher_field`. Each of several needs one."""
 
 
-class AlgorithmSettings(Settings):
-    """As the recipe wrote it. `resolved` fills in the preset."""
+class AlgorithmSettings(SettingsWithOldSpellings):
+    """The algorithm: a preset, and any keys that change its advantage estimator, its loss or their settings."""
 
     short_form: ClassVar[str] = "use"
+    old_spellings: ClassVar[dict[str, str]] = {
+        "credit": "advantage",
+        "correction": "importance_sampling",
+        "correction_cap": "importance_sampling_cap",
+    }
 
     use: str = "grpo"
+    """The preset, such as `dr_grpo`, `dapo`, `ppo`, `gspo`, `distill` or `sft`. It changes the defaults of some of the
+    other keys."""
 
-    credit: Code = "grpo"
+    advantage: Code = "grpo"
+    """The advantage estimator: a built-in one such as `rloo` or `gae`, or your own function as `file.py:name`. It may
+    also be spelled `credit`."""
     discount: float = Field(default=1.0, gt=0, le=1)
+    """The discount factor (gamma) from one sampled token to the next, for `gae` and `reinforce_pp`."""
     gae_lambda: float = Field(default=1.0, ge=0, le=1)
+    """The lambda of `gae`. A lower one relies more on the critic's values and less on the rewards that follow."""
     critic: CriticSettings = Field(default_factory=CriticSettings)
+    """The settings of the critic that `gae` trains."""
     parts: dict[str, float] = Field(default_factory=dict)
+    """For `gdpo`, the parts of the reward and the weight of each, such as `{math: 1, short: 0.5}`."""
     refill_rounds: NonNegativeInt = 0
+    """Dynamic sampling, as in DAPO: up to so many times a step, zero-variance groups are dropped and new tasks take
+    their place. Dropped episodes are stored with the note `dropped`, and count towards the epoch."""
     overlong_penalty: NonNegativeFloat = 0.0
+    """The most that DAPO's soft length penalty takes from a reward. It rises from 0 to this over the last
+    `overlong_share` of a turn's limit, or of the context that the prompt leaves."""
     overlong_share: float = Field(default=0.2, gt=0, le=1)
+    """The share of a limit, at its end, over which the overlong penalty rises."""
 
     loss: Code = "clip"
+    """The policy loss: PPO's clipped loss `clip`, another built-in one such as `gspo` or `cispo`, or your own function
+    as `file.py:name`."""
     clip_low: float = Field(default=0.2, gt=0, le=1)
+    """The ratio is clipped from below at 1 minus this. `geo_mean` bounds the log ratio by it, and `dppo_tv` and
+    `dppo_kl` how far a token with a negative advantage may move."""
     clip_high: PositiveFloat = 0.2
+    """The ratio is clipped from above at 1 plus this. `geo_mean` bounds the log ratio by it, and `dppo_tv` and
+    `dppo_kl` how far a token with a positive advantage may move."""
     dual_clip: float | None = Field(default=3.0, gt=1)
+    """The largest ratio of a token with a negative advantage in `clip`, and of any token in `dppo_tv` and `dppo_kl`.
+    `null` removes this bound."""
     tau_positive: PositiveFloat = 1.0
+    """The steepness of the sigmoid in `sapo`, for tokens with a positive advantage."""
     tau_negative: PositiveFloat = 1.05
+    """The steepness of the sigmoid in `sapo`, for tokens with a negative advantage."""
     cov_share: float = Field(default=2e-4, gt=0, le=1)
+    """The share of an update's tokens that `clip_cov` leaves out, or that `kl_cov` penalizes."""
     cov_bounds: tuple[float, float] = (1.0, 5.0)
+    """`clip_cov` leaves out only tokens whose covariance of advantage and log-probability is within `[low, high]`."""
     trust_weight: PositiveFloat = 0.1
+    """The weight of the penalty on the log ratio in `kl_cov` and `dro`."""
     aggregation: Aggregation | None = None
+    """How tokens' losses become one number: their mean or sum, the mean over episodes of each one's mean or sum, or
+    with `constant`, `episode_sum` divided by `constant_tokens`. If it is not set, `gspo`, `sapo` and `geo_mean` use
+    `episode_mean`, and the other losses `token_mean`."""
     constant_tokens: PositiveInt | None = None
+    """The divisor of `aggregation: constant`. If it is not set, it is the most tokens that an episode may sample."""
     entropy_weight: NonNegativeFloat = 0.0
+    """The weight of a bonus for the policy's entropy."""
 
     kl_weight: NonNegativeFloat = 0.0
+    """The weight of the penalty on the KL divergence from the starting model (the reference). Without LoRA, the
+    reference is a second copy of the weights."""
     kl_in: Literal["loss", "reward"] = "loss"
-    kl_estimator: Estimator | None = None
+    """Whether the KL penalty is a term of the loss, or is taken from the reward token by token."""
+    kl_estimator: KlEstimator | None = None
+    """How the KL is estimated: if it is not set, by `k3` in the loss and by `k1` in the reward. One with a `+` has the
+    gradient of `k2`, and a loss refuses plain `k1`, whose gradient is only noise."""
     kl_target: PositiveFloat | None = None
+    """If it is set, the KL's weight adapts after every step, so as to bring the measured KL towards this."""
     kl_horizon_episodes: PositiveInt = 10_000
+    """With `kl_target`, the KL's weight changes by at most 20% in so many episodes."""
 
-    correction: Literal["auto", "none", "token", "sequence", "bypass"] = "auto"
-    correction_cap: PositiveFloat = 2.0
-    reject: dict[Rejection, PositiveFloat | tuple[PositiveFloat, PositiveFloat]] = Field(default_factory=dict)
+    importance_sampling: Literal["auto", "none", "token", "sequence", "bypass"] = "auto"
+    """The off-policy correction, also spelled `correction`: `token` weighs a token by its probability at the start of
+    the step over that when it was sampled, `sequence` by the product of those ratios over its episode (which costs a
+    forward pass), and `bypass` weighs nothing but takes the loss's ratio against the sampler. `auto` is `token` if
+    `rollout.max_lag` is above 0, and else `none`."""
+    importance_sampling_cap: PositiveFloat = 2.0
+    """The largest importance weight (truncated importance sampling). It may also be spelled `correction_cap`."""
+    reject: dict[RejectionRule, PositiveFloat | tuple[PositiveFloat, PositiveFloat]] = Field(default_factory=dict)
+    """Rejection sampling, which costs a forward pass: tokens or episodes that break a rule get no weight, as in
+    `{token_k1: [0.5, 5], mean_k3: 0.01}`. A `k1` rule takes bounds on the importance ratio, and `k2` and `k3` an upper
+    bound on that estimate of the KL."""
 
     teacher: Annotated[list[TeacherSettings], OneOrMany] = Field(default_factory=list)
+    """The teacher for on-policy distillation, or a list of named teachers from which each row picks by
+    `data.teacher_field`. Under any preset but `distill`, the teacher's term is added to that algorithm's loss."""
     distill: Literal["reverse_kl", "forward_kl"] = "reverse_kl"
-    distill_estimator: Estimator = "k1+"
+    """The teacher's term: the reverse KL, estimated on the sampled token, or the forward KL over the teacher's
+    `distill_top_k` likeliest tokens."""
+    distill_estimator: KlEstimator = "k1+"
+    """How the reverse KL to the teacher is estimated. It takes the values of `kl_estimator`, except plain `k1`."""
     distill_top_k: PositiveInt = 32
+    """How many of the teacher's likeliest tokens the forward KL covers."""
     distill_weight: PositiveFloat = 1.0
+    """The weight of the teacher's term in the loss."""
 
     def resolved(self, max_lag: int = 0) -> Self:
-        values = dict(self) | {key: value for key, value in PRESETS[self.use].items() if key not in self._given}
-        by_episode = values["loss"] in ("gspo", "sapo", "geo_mean")
-        values["aggregation"] = values["aggregation"] or ("episode_mean" if by_episode else "token_mean")
+        """Return a copy with the preset filled in, and with the defaults that depend on other keys."""
+        values = dict(self) | self._from_preset
+        values["aggregation"] = values["aggregation"] or self.loss_class.default_aggregation
         values["kl_estimator"] = values["kl_estimator"] or ("k3" if self.kl_in == "loss" else "k1")
-        if self.correction == "auto" and max_lag:
-            values["correction"] = "token"
+        if self.importance_sampling == "auto" and max_lag:
+            values["importance_sampling"] = "token"
         return self.model_copy(update=values)
 
     @property
     def needs(self) -> Needs:
-        credit = self.resolved().credit
-        return Needs(not self.is_supervised, credit == "gae", bool(self.kl_weight), credit == "remax")
+        """What a run must provide for this algorithm."""
+        estimator = self.estimator_class
+        return Needs(
+            sampling=self.use not in SUPERVISED_PRESETS,
+            reward=estimator.needs_reward,
+            group=estimator.needs_group,
+            critic=estimator.needs_critic,
+            reference=bool(self.kl_weight),
+            greedy_baseline=estimator.needs_greedy_baseline,
+            old_logprobs=estimator.needs_old_logprobs,
+        )
 
     @property
-    def is_supervised(self) -> bool:
-        return self.use == "sft"
+    def estimator_class(self) -> type[AdvantageEstimator]:
+        """The class with the advantage estimator's declarations. The user's own function has the base class's."""
+        use = self._from_preset.get("advantage", self.advantage)
+        return ESTIMATORS.get(use, AdvantageEstimator) if isinstance(use, str) else AdvantageEstimator
 
     @property
-    def uses_rewards(self) -> bool:
-        return self.resolved().credit not in ("none", "constant")
+    def loss_class(self) -> type[PolicyLoss]:
+        """The class with the policy loss's declarations. The user's own function has the base class's."""
+        use = self._from_preset.get("loss", self.loss)
+        return LOSSES.get(use, PolicyLoss) if isinstance(use, str) else PolicyLoss
 
     @property
-    def compares_samples(self) -> bool:
-        return self.resolved().credit in _GROUP_CREDITS
+    def has_kl_loss(self) -> bool:
+        """Whether the loss has a term for the KL from the reference."""
+        return bool(self.kl_weight) and self.kl_in == "loss"
 
     def check_rollout(self, samples_per_task: int, max_lag: int) -> None:
-        own = self.resolved()
-        if samples_per_task < 2 and (self.compares_samples or own.refill_rounds):
-            what = f"the credit {own.credit}" if self.compares_samples else "algorithm.refill_rounds"
-            raise ValueError(
-                f"{what} compares the samples of a task, so rollout.samples_per_task must be at least 2. "
-                "The algorithms ppo, reinforce_pp and remax work with one."
-            )
-        if max_lag and own.credit in _ON_POLICY_CREDITS:
-            raise ValueError(
-                f"the credit {own.credit} {_ON_POLICY_CREDITS[str(own.credit)]}, so rollout.max_lag must be 0"
-            )
-        if "correction_cap" in self._given and self.correction == "auto" and not max_lag:
-            raise ValueError("algorithm.correction_cap has no effect without a lag. Set algorithm.correction: token")
+        """Raise a ValueError if the algorithm cannot work with this size of a group, or with this much staleness."""
+        checks.check_with_rollout(self.resolved(), self._given, samples_per_task, max_lag)
 
     @property
     def _given(self) -> set[str]:
+        """The keys that the recipe has set."""
         return self.model_fields_set | self.changed()  # Python can change a section in place
+
+    @property
+    def _from_preset(self) -> dict[str, Any]:
+        """The preset's values for the keys that the recipe has not set."""
+        given = self._given
+        return {key: value for key, value in PRESETS[self.use].items() if key not in given}
 
     @pydantic.model_serializer(mode="wrap")
     def _as_written(self, dump: pydantic.SerializerFunctionWrapHandler) -> dict[str, Any]:
         """With its defaults written out, a stored recipe would overrule any other preset that it is later given."""
-        return {key: value for key, value in dump(self).items() if key == "use" or key in self._given}
+        written = self._given | {"use"}
+        return {key: value for key, value in dump(self).items() if key in written}
 
     @pydantic.field_validator("use")
     @classmethod
@@ -183,42 +236,6 @@ class AlgorithmSettings(Settings):
         return use
 
     @pydantic.model_validator(mode="after")
-    def _all_apply(self) -> Self:
-        own = self.resolved()
-        if self.is_supervised and (extra := self._given - {"use", "aggregation", "constant_tokens"}):
-            raise ValueError(f"`{min(extra)}` has no effect on supervised training")
-        if own.credit == "none" and (extra := self._given & {"loss", "clip_low", "clip_high", "dual_clip"}):
-            raise ValueError(f"`{min(extra)}` has no effect with the credit none: the teacher's term is all the loss")
-        for key in sorted(self._given & _DEPENDS_ON.keys()):
-            other = key
-            while other in _DEPENDS_ON:
-                other, values = _DEPENDS_ON[other]
-                if not (getattr(own, other) in values if values else getattr(own, other)):
-                    raise ValueError(f"`{key}` has no effect unless `{other}` is {' or '.join(values or ['set'])}")
-        if problem := _problem(own):
-            raise ValueError(problem)
+    def _keys_go_together(self) -> Self:
+        checks.check_section(self.resolved(), self._given)
         return self
-
-
-def _problem(own: AlgorithmSettings) -> str | None:
-    names = [teacher.name for teacher in own.teacher]
-    shapes_rewards = own.refill_rounds or own.overlong_penalty or own.kl_in == "reward"
-    problems = {
-        "distillation needs a `teacher`": own.credit == "none" and not own.teacher,
-        "each of several teachers needs a `name` of its own": len(names) > 1 and len(set(names) - {None}) < len(names),
-        "gdpo needs `parts`: the reward's parts, each with its weight": own.credit == "gdpo" and not own.parts,
-        f"the credit {own.credit} reads no reward, so refilling, the overlong penalty and a KL in the reward "
-        "have no effect": shapes_rewards and not own.uses_rewards,
-        "`correction: bypass` works through a loss's ratio, which reinforce and distillation lack. Use `token`": (
-            own.correction == "bypass" and (own.loss == "reinforce" or own.teacher)
-        ),
-        "a k1 in `reject` takes [low, high] of the ratio, and the others take one number": any(
-            not (isinstance(bound, tuple) and bound[0] < bound[1]) if name.endswith("k1") else isinstance(bound, tuple)
-            for name, bound in own.reject.items()
-        ),
-        "in a loss, the gradient of k1 knows nothing of the other model. Use k1+": (
-            own.distill_estimator == "k1" or (own.kl_estimator == "k1" and own.kl_in == "loss")
-        ),
-        "`cov_bounds` is [low, high]": own.cov_bounds[0] >= own.cov_bounds[1],
-    }
-    return next((problem for problem, is_present in problems.items() if is_present), None)

@@ -24,8 +24,8 @@ def show_plan(plan: Plan) -> None:
     recipe = plan.recipe
     phases = _peaks(plan) if plan.knows_card else {}
     trained_models = 2 if plan.algorithm.needs.critic else 1
-    checkpoint = _CHECKPOINT_BYTES_PER_WEIGHT * plan.memory.footprint.trained * trained_models
-    disk = checkpoint * (recipe.train.keep_checkpoints + 1)  # a new one is written before an old one goes
+    checkpoint_bytes = _CHECKPOINT_BYTES_PER_WEIGHT * plan.memory.footprint.trained * trained_models
+    disk = checkpoint_bytes * (recipe.train.keep_checkpoints + 1)  # a new one is written before an old one goes
     free = shutil.disk_usage(nearest_folder(Path(recipe.output))).free
     rows = {
         "model": _model(plan),
@@ -37,7 +37,7 @@ def show_plan(plan: Plan) -> None:
         "step": _step(plan),
         "run": _run(plan),
         "memory": _memory(plan, phases),
-        "disk": f"{gigabytes(checkpoint)} a checkpoint, {gigabytes(disk)} at most, of {gigabytes(free)} free",
+        "disk": f"{gigabytes(checkpoint_bytes)} a checkpoint, {gigabytes(disk)} at most, of {gigabytes(free)} free",
         "sampler": _sampler(plan),
         "cluster": _cluster(plan),
     }
@@ -57,8 +57,8 @@ def warn_of_dropped(tasks: Tasks) -> None:
 
 
 def _warn_of_leaks(plan: Plan) -> None:
-    seen = {json.dumps(task.row, sort_keys=True) for task in plan.train_tasks.all}
-    leaked = [task.origin for task in plan.eval_tasks if json.dumps(task.row, sort_keys=True) in seen]
+    training_rows = {json.dumps(task.row, sort_keys=True) for task in plan.train_tasks.all}
+    leaked = [task.origin for task in plan.eval_tasks if json.dumps(task.row, sort_keys=True) in training_rows]
     if leaked:
         log.warning("%d evaluation rows are also training rows, such as %s.", len(leaked), leaked[0])
 
@@ -87,14 +87,19 @@ def _tools(plan: Plan) -> str:
 
 
 def _method(plan: Plan) -> str:
-    algorithm, lag = plan.algorithm, plan.recipe.rollout.max_lag
-    credit, loss = (Path(getattr(code, "__name__", str(code))).name for code in (algorithm.credit, algorithm.loss))
-    parts = [f"{algorithm.use}: credit {credit}, loss {loss}, {algorithm.aggregation}"]
+    algorithm, max_lag = plan.algorithm, plan.recipe.rollout.max_lag
+    advantage, loss = _short_name(algorithm.advantage), _short_name(algorithm.loss)
+    parts = [f"{algorithm.use}: advantage {advantage}, loss {loss}, {algorithm.aggregation}"]
     if algorithm.teacher:
         parts.append(f"{algorithm.distill} to {', '.join(plan.teachers.paths.values())}")
-    if lag:
-        parts.append(f"a lag of up to {lag} step(s), correction {algorithm.correction}")
+    if max_lag:
+        parts.append(f"staleness of up to {max_lag} step(s), importance sampling {algorithm.importance_sampling}")
     return "; ".join(parts)
+
+
+def _short_name(code: object) -> str:
+    """Return a built-in name as it is, a function's name, or `file.py:name` without its folder."""
+    return Path(getattr(code, "__name__", str(code))).name
 
 
 def _episode(plan: Plan) -> str | None:
@@ -150,9 +155,10 @@ def _peaks(plan: Plan) -> Phases:
     sampled = rules.most_sampled if plan.algorithm.needs.sampling else 0
     longest = min(rules.max_context_tokens, plan.longest_prompt + sampled)
     if sampled and (recipe.tools or recipe.user or not recipe.agent.is_built_in):
-        longest = rules.max_context_tokens  # what they add has no other bound
-    tasks, group_tokens = recipe.train.tasks_per_step, recipe.samples_per_task * longest
-    return plan.memory.peak((tasks + recipe.tasks_ahead) * group_tokens, longest, tasks * group_tokens)
+        longest = rules.max_context_tokens  # what tools, a user or an agent add has no other bound
+    group_tokens = recipe.samples_per_task * longest
+    step_tokens = recipe.train.tasks_per_step * group_tokens
+    return plan.memory.peak(step_tokens + recipe.tasks_ahead * group_tokens, longest, step_tokens)
 
 
 def _memory(plan: Plan, phases: Phases) -> str:

@@ -1,6 +1,7 @@
-"""What a recipe puts on a device, whether that can fit, and which settings would make it fit."""
+"""The memory plan: what a recipe puts on a device, whether that can fit, and which settings would make it fit."""
 
 import logging
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -24,21 +25,28 @@ from strop.sampling.embedded.sampler import cache_capacity
 log = logging.getLogger(__name__)
 
 _RANK_COUNTS = (2, 4, 8, 16, 32, 64, 128, 256)
+_ADAM_BYTES_PER_WEIGHT = 8  # two moments in fp32
+_SHORT_BATCH_TOKENS = 1024
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
-    """For the device that has the policy: the only one, or on a cluster each learner's."""
+    """The memory that a recipe takes on the device that has the policy: the only one, or on a cluster each learner's.
+
+    It is worked out from the models' configurations, so it needs neither their weights nor the card.
+    """
 
     recipe: Recipe
     config: Any
+    """transformers' configuration of the policy."""
     card: Card
     context_tokens: int
     learns: bool = True
+    """Whether the policy is trained, rather than only evaluated or served."""
     teachers: tuple[Any, ...] = ()
-    """The configurations of those that no server has."""
+    """The configurations of the teachers that are not on an inference server."""
     has_reference: bool = False
-    """One that no server has."""
+    """Whether there is a reference model that is not on an inference server."""
 
     @property
     def dtype(self) -> torch.dtype:
@@ -47,10 +55,12 @@ class MemoryPlan:
 
     @cached_property
     def footprint(self) -> Footprint:
+        """The sizes of the policy's weights, training state and KV cache."""
         return Footprint.of(self.config, self.recipe.model, self.dtype)
 
     @cached_property
     def budget(self) -> MemoryBudget:
+        """How the card's memory is divided, as the policy's learner and an embedded sampler on its tensors see it."""
         recipe, footprint = self.recipe, self.footprint
         budget = replace(
             MemoryBudget.of(footprint, self.card, self.learns),
@@ -60,43 +70,56 @@ class MemoryPlan:
         )
         if not self.learns and (recipe.cluster or recipe.sampler.use != "embedded"):
             # A learner checks the replicas' weights. It has any master weights, and never gets Adam's moments.
-            budget = replace(budget, optimizer=footprint.optimizer - 8 * footprint.trained)
+            budget = replace(budget, optimizer=footprint.optimizer - _ADAM_BYTES_PER_WEIGHT * footprint.trained)
         if recipe.cluster:
             budget = self._sharded(budget, recipe.cluster.learners)
-        others = footprint.weights if recipe.cluster and self._samples_here == "embedded" else 0
+        other_models = 0
+        if recipe.cluster and self._sampler_here == "embedded":
+            other_models += footprint.weights  # a colocated replica has a whole copy
         if self.learns:
-            others += self._frozen_bytes + (sum(budget.resident.values()) if self._has_critic else 0)
-        return replace(budget, other_models=others)
+            other_models += self._frozen_bytes
+        if self.learns and self._has_critic:
+            other_models += sum(budget.resident.values())
+        return replace(budget, other_models=other_models)
 
     @property
     def server_share(self) -> float:
-        """Of the card, for a server that takes turns with the learner."""
+        """The share of the card's memory for an inference server that takes turns on it with the learner."""
         return self.budget.server_bytes / self.card.memory
 
     def require_fit(self) -> None:
-        """Raises an InputError if the weights and the optimizer alone are too much."""
-        if not (problem := self._problem()):
+        """Raise an InputError that says what would help, if the weights and the optimizer alone are too much."""
+        problem = self._problem()
+        if not problem:
             return
-        cures = "".join(f"\n  {cure}" for cure in self._cures()) or "\n  a smaller model, or a device with more memory"
+        cures = "\n  ".join(self._cures()) or "a smaller model, or a device with more memory"
         advice = "\nTo plan for a GPU from here: strop check RECIPE --gpu h100" if self.card.is_cpu else ""
-        raise InputError(f"model: {problem} It would fit with:{cures}{advice}")
+        raise InputError(f"model: {problem} It would fit with:\n  {cures}{advice}")
 
-    def peak(self, played_tokens: int, longest: int, step_tokens: int) -> dict[str, dict[str, int]]:
-        """By phase, the parts of the most that it takes, if episodes of `longest` tokens share nothing."""
-        recipe, budget, phases = self.recipe, self.budget, {}
-        if self._samples_here == "embedded":
-            own = self.beside_the_learner if recipe.cluster else budget
-            phases["sampling"] = own.sampling(min(played_tokens, cache_capacity(recipe.sampler, own)))
-        elif self._samples_here:
+    def peak(self, rollout_tokens: int, longest: int, step_tokens: int) -> dict[str, dict[str, int]]:
+        """Return the bytes of each thing on the device, at the peak of `sampling` and at that of `training`.
+
+        Episodes have up to `longest` tokens and share none. Those that run at once have `rollout_tokens` in all, and
+        those of a step `step_tokens`.
+        """
+        recipe, budget = self.recipe, self.budget
+        phases = {}
+        if self._sampler_here == "embedded":
+            sampler_budget = self.beside_the_learner if recipe.cluster else budget
+            cached_tokens = min(rollout_tokens, cache_capacity(recipe.sampler, sampler_budget))
+            phases["sampling"] = _without_zeros(sampler_budget.sampling(cached_tokens))
+        elif self._has_server_here:
             least = self.footprint.weights + self.context_tokens * self.footprint.cache_per_token
-            phases["sampling"] = budget.resident | {"server": max(budget.server_bytes, least)}
+            phases["sampling"] = _without_zeros(budget.resident | {"server": max(budget.server_bytes, least)})
         if self.learns:
-            longest = -(-longest // recipe.learner.max_context_ranks)
-            tokens = min(max(micro_batch_sizes(recipe.learner, budget)[-1], longest), step_tokens)
-            phases["training"] = budget.training(tokens, recomputes(recipe.learner, tokens, budget))
-        return {phase: {name: size for name, size in parts.items() if size} for phase, parts in phases.items()}
+            longest_on_a_rank = math.ceil(longest / recipe.learner.max_context_ranks)
+            largest_micro_batch = micro_batch_sizes(recipe.learner, budget)[-1]
+            tokens = min(max(largest_micro_batch, longest_on_a_rank), step_tokens)
+            phases["training"] = _without_zeros(budget.training(tokens, recomputes(recipe.learner, tokens, budget)))
+        return phases
 
     def warn_if_tight(self, phases: dict[str, dict[str, int]]) -> None:
+        """Warn if any of the phases that `peak` returned takes more than the card has."""
         if any(sum(parts.values()) > self.card.memory for parts in phases.values()):
             log.warning(
                 "The weights and the optimizer fit, but the longest episodes may not. These lower the need: "
@@ -105,41 +128,51 @@ class MemoryPlan:
 
     @property
     def beside_the_learner(self) -> MemoryBudget:
-        """That of an embedded replica in a learner's worker."""
-        learner, weights = self.budget, self.footprint.weights
-        others = sum(learner.resident.values()) - weights
-        return replace(learner, weights=weights, gradients=0, optimizer=0, other_models=others, offloads=False)
+        """The budget of an embedded replica that is colocated with a learner, whose state is one more model to it."""
+        weights = self.footprint.weights
+        others = sum(self.budget.resident.values()) - weights
+        return replace(self.budget, weights=weights, gradients=0, optimizer=0, other_models=others, offloads=False)
 
     @property
     def host_bytes(self) -> int:
-        """What stays in main memory: offloaded state, and the weights of a sleeping server."""
-        offloaded = self.budget.optimizer * (1 + self._has_critic) if self.budget.offloads else 0
-        return offloaded + (self.footprint.weights if self._samples_here not in (None, "embedded") else 0)
+        """The bytes that stay in main memory: offloaded state, and the weights of a sleeping server."""
+        trained_models = 2 if self._has_critic else 1
+        offloaded = self.budget.optimizer * trained_models if self.budget.offloads else 0
+        return offloaded + (self.footprint.weights if self._has_server_here else 0)
 
     @property
     def _has_critic(self) -> bool:
         return self.recipe.algorithm.needs.critic
 
     @property
-    def _samples_here(self) -> str | None:
-        """Which sampler is on this device, if any."""
+    def _sampler_here(self) -> str | None:
+        """The `use` of the sampler that is on this device, if any is."""
         sampler, cluster = self.recipe.sampler, self.recipe.cluster
         is_elsewhere = sampler.is_running or (cluster and not cluster.colocates)
-        return None if is_elsewhere or (self.learns and not self.recipe.plays) else sampler.use
+        is_unused = self.learns and not self.recipe.plays
+        return None if is_elsewhere or is_unused else sampler.use
+
+    @property
+    def _has_server_here(self) -> bool:
+        return self._sampler_here not in (None, "embedded")
 
     @property
     def _frozen_bytes(self) -> int:
-        """Of the teachers and the reference. On a cluster they are dealt out to the learners, or have workers."""
+        """The bytes of the teachers and the reference on this device."""
         model, cluster = self.recipe.model, self.recipe.cluster
-        frozen, dtype = model.model_copy(update={"lora": None}), self.card.dtype_for(model.dtype)
-        sizes = [Footprint.of(config, frozen, dtype).weights for config in self.teachers]
-        if self.has_reference and (cluster or not model.lora):
+        without_lora = model.model_copy(update={"lora": None})
+        sizes = [Footprint.of(config, without_lora, self.dtype).weights for config in self.teachers]
+        if self.has_reference and (cluster or not model.lora):  # else it is the policy with its adapter turned off
             sizes.append(self.footprint.weights)
         if not cluster:
             return sum(sizes)
-        return 0 if cluster.scorers else sum(sorted(sizes, reverse=True)[:: cluster.learners])
+        if cluster.scorers:  # they have GPUs of their own
+            return 0
+        # They are dealt out to the learners in turn, and this is the most that one can get.
+        return sum(sorted(sizes, reverse=True)[:: cluster.learners])
 
     def _sharded(self, whole: MemoryBudget, ranks: int) -> MemoryBudget:
+        """Return the budget of one rank, which holds only its shards of the training state."""
         settings, footprint = self.recipe.learner, self.footprint
         held = find_backend(settings.use).bytes_held(Job(settings, self.recipe.model, self.config, ranks), footprint)
         sizes = whole.weights, whole.gradients, whole.optimizer
@@ -149,38 +182,50 @@ class MemoryPlan:
         return replace(whole, weights=weights, gradients=gradients, optimizer=optimizer)
 
     def _problem(self) -> str | None:
+        """Return why the models cannot fit even with no episode, or None if they can."""
         card, budget = self.card, self.budget
-        need, has = budget.state, card.memory + (psutil.swap_memory().total if card.is_cpu else 0)
-        if self._samples_here not in (None, "embedded"):
-            need = max(need, sum(budget.resident.values()) + self.footprint.weights)
-        if need > has:
+        available = card.memory + (psutil.swap_memory().total if card.is_cpu else 0)
+        needed = budget.state
+        if self._has_server_here:
+            needed = max(needed, sum(budget.resident.values()) + self.footprint.weights)
+        if needed > available:
             what = "weights, gradients and optimizer" if self.learns else "weights"
             others = ", with the other models beside them," if budget.other_models else ""
-            return f"its {what}{others} take {gigabytes(need)}, and {card.name} has {gigabytes(has)}."
+            return f"its {what}{others} take {gigabytes(needed)}, and {card.name} has {gigabytes(available)}."
         if card.host_memory is not None and not card.is_cpu and self.host_bytes > card.host_memory:
             return f"it takes {gigabytes(self.host_bytes)} of main memory, of {gigabytes(card.host_memory)}."
         return None
 
     def _cures(self) -> Iterator[str]:
-        """Overrides with which there is also room for a short batch."""
-        recipe, cluster = self.recipe, self.recipe.cluster or ClusterSettings()
-
-        def fits(**sections: Any) -> bool:
-            plan = replace(self, recipe=recipe.model_copy(update=sections))
-            least = sum(plan.budget.training(1024, recomputes=True).values())
-            return not plan._problem() and (least if self.learns else plan.budget.state) <= self.card.memory
-
-        if self.learns and fits(model=recipe.model.model_copy(update={"lora": LoraSettings(rank=32)})):
+        """Yield overrides, with any one of which the recipe would fit."""
+        recipe = self.recipe
+        if self.learns and self._fits_with(model=recipe.model.model_copy(update={"lora": LoraSettings(rank=32)})):
             yield "model.lora.rank=32"
-        if self.learns and fits(learner=recipe.learner.model_copy(update={"offload": True})):
+        if self.learns and self._fits_with(learner=recipe.learner.model_copy(update={"offload": True})):
             yield "learner.offload=true"
-        if fits(model=recipe.model.model_copy(update={"dtype": "bfloat16"})):
+        if self._fits_with(model=recipe.model.model_copy(update={"dtype": "bfloat16"})):
             yield "model.dtype=bfloat16, which is slow on this device"
-        for ranks in _RANK_COUNTS if self.learns and not self.card.is_cpu else ():
-            if fits(cluster=cluster.model_copy(update={"learners": ranks})):
-                yield f"cluster.learners={ranks}, on so many of these GPUs"
-                break
+        if self.learns and not self.card.is_cpu:
+            cluster = recipe.cluster or ClusterSettings()
+            for ranks in _RANK_COUNTS:
+                if self._fits_with(cluster=cluster.model_copy(update={"learners": ranks})):
+                    yield f"cluster.learners={ranks}, on so many of these GPUs"
+                    break
+
+    def _fits_with(self, **sections: Any) -> bool:
+        """Whether the recipe would fit with these sections in the place of its own, with room for a short batch."""
+        changed = replace(self, recipe=self.recipe.model_copy(update=sections))
+        if self.learns:
+            needed = sum(changed.budget.training(_SHORT_BATCH_TOKENS, recomputes=True).values())
+        else:
+            needed = changed.budget.state
+        return not changed._problem() and needed <= self.card.memory
 
 
 def gigabytes(size: float) -> str:
+    """Return a number of bytes as text, such as `1.5 GB`."""
     return f"{size / 1e9:,.1f} GB"
+
+
+def _without_zeros(sizes: dict[str, int]) -> dict[str, int]:
+    return {name: size for name, size in sizes.items() if size}

@@ -1,98 +1,108 @@
-"""Warnings, from a run's metrics, about what people otherwise find out when it is over."""
+"""Health warnings: signs in a run's metrics of the problems that people otherwise find out when it is over."""
 
 import logging
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 from strop.algorithms.settings import AlgorithmSettings
 from strop.runs.folder import Metrics
 
 log = logging.getLogger(__name__)
 
-_STEPS = 3
-"""A sign must hold for this many steps, and the run's start is its first so many."""
-_COLLAPSED = 0.1
-_MORE_MALFORMED = 0.15
-
-Lines = Sequence[Metrics]
-
-
-@dataclass(frozen=True)
-class _Watched:
-    algorithm: AlgorithmSettings
-    has_tools: bool
-
-
-def _no_tool_calls(watched: _Watched, lines: Lines) -> str | None:
-    first, recent = lines[:_STEPS], lines[-_STEPS:]
-    has_tools = watched.has_tools or any(line["tools/calls"] for line in lines)
-    if not has_tools or any(line["tools/use_rate"] for line in recent):
-        return None
-    cure = (
-        "The model has stopped using its tools. Does the reward need them?"
-        if any(line["tools/use_rate"] for line in first)
-        else "See what the model is shown with `strop check`; a worked example in `data.examples` often helps."
-    )
-    return f"NO TOOL HAS RUN in the last {len(recent)} steps. {cure}"
-
-
-def _all_tied(watched: _Watched, lines: Lines) -> str | None:
-    algorithm, recent = watched.algorithm, lines[-_STEPS:]
-    if not algorithm.uses_rewards or not all(
-        line["groups/tied"] == line["groups"] if algorithm.compares_samples else not line["reward/std"]
-        for line in recent
-    ):
-        return None
-    return (
-        f"In the last {len(recent)} steps, all episodes of a task got the same reward, so nothing is being learnt from "
-        f"it. With a mean of {_mean(recent, 'reward/mean'):.3g}, the tasks are all too easy or all too hard."
-    )
-
-
-def _entropy_collapse(watched: _Watched, lines: Lines) -> str | None:
-    first, recent = lines[:_STEPS], lines[-_STEPS:]
-    if (now := _mean(recent, "entropy")) >= _COLLAPSED * (then := _mean(first, "entropy")):
-        return None
-    if _mean(recent, "reward/mean") > _mean(lines[-2 * _STEPS : -_STEPS], "reward/mean"):
-        return None  # it is still learning
-    return (
-        f"Entropy has fallen from {then:.2g} to {now:.2g}: the model now writes nearly the same every time, and has "
-        "stopped exploring. If there is more to learn, lower `train.learning_rate` or set `algorithm.entropy_weight`."
-    )
-
-
-def _more_malformed(watched: _Watched, lines: Lines) -> str | None:
-    first, recent = lines[:_STEPS], lines[-_STEPS:]
-
-    def share(lines: Lines) -> float:
-        return _mean(lines, "tools/malformed") / max(_mean(lines, "tools/calls"), 1)
-
-    if share(recent) < share(first) + _MORE_MALFORMED:
-        return None
-    return (
-        f"Malformed tool calls have risen from {share(first):.0%} to {share(recent):.0%} of all calls. Either the "
-        "reward does not mind them, or training is unstable: look at recent episodes, and lower `train.learning_rate`."
-    )
-
-
-def _mean(lines: Lines, name: str) -> float:
-    return statistics.fmean(line.get(name) or 0 for line in lines)
+_WINDOW = 3
+"""A sign must hold for this many steps. They are compared with as many at the run's start."""
+_COLLAPSED_ENTROPY = 0.1
+"""As a share of the entropy at the run's start."""
+_MALFORMED_RISE = 0.15
+"""In the share of tool calls that are malformed."""
 
 
 class Health:
-    """Each warning is given once."""
+    """Watches each step's metrics, and logs a warning once for each kind of problem that lasts.
 
-    def __init__(self, algorithm: AlgorithmSettings, has_tools: bool, earlier: Lines) -> None:
-        self._watched, self._lines = _Watched(algorithm, has_tools), [line for line in earlier if "groups" in line]
-        self._signs: list[Callable[[_Watched, Lines], str | None]] = []
-        if algorithm.needs.sampling:
-            self._signs += _no_tool_calls, _all_tied, _entropy_collapse, _more_malformed
+    `earlier` has the lines of metrics.jsonl from before a resume.
+    """
+
+    def __init__(self, algorithm: AlgorithmSettings, has_tools: bool, earlier: Sequence[Metrics]) -> None:
+        self._needs = algorithm.needs
+        self._has_tools = has_tools
+        self._lines = [line for line in earlier if "groups" in line]  # that of step 0 has only an evaluation
+        self._checks: list[Callable[[], str | None]] = []
+        """Those that have not warned yet. Each returns its warning, or None."""
+        if self._needs.sampling:
+            self._checks = [self._no_tool_calls, self._zero_variance, self._entropy_collapse, self._more_malformed]
 
     def watch(self, line: Metrics, last_step: int) -> None:
+        """Take a step's metrics. A run that is shorter than the window is checked at its `last_step`."""
         self._lines.append(line)
-        if len(self._lines) >= min(_STEPS, last_step):
-            for sign in list(self._signs):
-                if warning := sign(self._watched, self._lines):
-                    log.warning("%s", warning)
-                    self._signs.remove(sign)
+        if len(self._lines) < min(_WINDOW, last_step):
+            return
+        for check in list(self._checks):
+            warning = check()
+            if warning:
+                log.warning("%s", warning)
+                self._checks.remove(check)
+
+    @property
+    def _first(self) -> list[Metrics]:
+        return self._lines[:_WINDOW]
+
+    @property
+    def _recent(self) -> list[Metrics]:
+        return self._lines[-_WINDOW:]
+
+    def _no_tool_calls(self) -> str | None:
+        has_tools = self._has_tools or any(line["tools/calls"] for line in self._lines)  # an agent may bring its own
+        if not has_tools or any(line["tools/use_rate"] for line in self._recent):
+            return None
+        if any(line["tools/use_rate"] for line in self._first):
+            advice = "The model has stopped using its tools. Does the reward need them?"
+        else:
+            advice = "See what the model is shown with `strop check`; a worked example in `data.examples` often helps."
+        return f"NO TOOL HAS RUN in the last {len(self._recent)} steps. {advice}"
+
+    def _zero_variance(self) -> str | None:
+        if not self._needs.reward:
+            return None
+        recent = self._recent
+        if self._needs.group:
+            has_signal = any(line["groups/tied"] != line["groups"] for line in recent)
+        else:
+            has_signal = any(line["reward/std"] for line in recent)
+        if has_signal:
+            return None
+        return (
+            f"In the last {len(recent)} steps, all episodes of a task got the same reward (zero-variance groups), so "
+            f"nothing is being learnt from it. With a mean of {_mean(recent, 'reward/mean'):.3g}, the tasks are all "
+            "too easy or all too hard."
+        )
+
+    def _entropy_collapse(self) -> str | None:
+        at_start, at_present = _mean(self._first, "entropy"), _mean(self._recent, "entropy")
+        if at_present >= _COLLAPSED_ENTROPY * at_start:
+            return None
+        previous = self._lines[-2 * _WINDOW : -_WINDOW]
+        if _mean(self._recent, "reward/mean") > _mean(previous, "reward/mean"):
+            return None  # it is still learning
+        return (
+            f"Entropy has fallen from {at_start:.2g} to {at_present:.2g}: the model now writes nearly the same every "
+            "time, and has stopped exploring. If there is more to learn, lower `train.learning_rate` or set "
+            "`algorithm.entropy_weight`."
+        )
+
+    def _more_malformed(self) -> str | None:
+        at_start, at_present = _malformed_share(self._first), _malformed_share(self._recent)
+        if at_present < at_start + _MALFORMED_RISE:
+            return None
+        return (
+            f"Malformed tool calls have risen from {at_start:.0%} to {at_present:.0%} of all calls. Either the reward "
+            "does not mind them, or training is unstable: look at recent episodes, and lower `train.learning_rate`."
+        )
+
+
+def _malformed_share(lines: Sequence[Metrics]) -> float:
+    return _mean(lines, "tools/malformed") / max(_mean(lines, "tools/calls"), 1)
+
+
+def _mean(lines: Sequence[Metrics], name: str) -> float:
+    return statistics.fmean(line.get(name) or 0 for line in lines)

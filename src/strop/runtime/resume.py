@@ -1,4 +1,4 @@
-"""Starts a run folder, or finds where to go on in it, and refuses if the recipe is now that of another experiment."""
+"""Starts or resumes a run folder, and refuses to resume it with the recipe of another experiment."""
 
 import logging
 import platform
@@ -9,7 +9,8 @@ from typing import Any
 
 import yaml
 
-from strop.algorithms.user_code import own_code
+from strop.algorithms.settings import AlgorithmSettings
+from strop.algorithms.user_code import user_functions
 from strop.config.plan import Plan, Purpose
 from strop.config.recipe import Recipe
 from strop.config.recipe_files import as_plain
@@ -28,15 +29,21 @@ _PACKAGES = ("strop", "torch", "transformers", "tokenizers", "peft", "math-verif
 
 
 def find_checkpoint(folder: RunFolder, plan: Plan) -> Checkpoint | None:
-    """It changes nothing on disk."""
+    """Return the checkpoint to resume from, if there is one, without changing anything on disk.
+
+    It raises an InputError if the folder's run has another model, other training data, rewards, algorithm or seed.
+    """
     if folder.is_evaluation:
         raise InputError(f"output: {folder.path} holds an evaluation. Choose another folder.")
-    if not folder.exists or not (checkpoint := checkpoints.newest_intact(folder)):
+    checkpoint = checkpoints.newest_intact(folder) if folder.exists else None
+    if not checkpoint:
         return None
-    info, identity = folder.info(), _identity(plan)
+    info = folder.info()
+    stored, identity = _respelled(info["identity"]), _identity(plan)
     if info.get("reward_failed"):  # mending the reward is how such a run goes on
-        identity["reward"] = info["identity"]["reward"]
-    if differences := _differences(info["identity"], identity):
+        identity["reward"] = stored["reward"]
+    differences = _differences(stored, identity)
+    if differences:
         raise InputError(
             f"{folder.path} holds another experiment:\n  " + "\n  ".join(differences) + "\n"
             "Set a new `output`. To start from this run's weights, also set `model` to its folder."
@@ -47,21 +54,32 @@ def find_checkpoint(folder: RunFolder, plan: Plan) -> Checkpoint | None:
 def begin(folder: RunFolder, plan: Plan, checkpoint: Checkpoint | None) -> Plan:
     """Record this start in the run folder, and return the plan to train by."""
     now = datetime.now(UTC).isoformat(timespec="seconds")
-    info = folder.info() if folder.exists else {"created": now, "starts": []}
+    info: dict[str, Any] = folder.info() if folder.exists else {"created": now, "starts": []}
     recipe, identity = as_plain(plan.recipe), _identity(plan)
     changes = []
     if checkpoint:
-        changes = _differences(info["recipe"], recipe) + _differences(info["identity"], identity)
+        changes += _differences(_respelled(info["recipe"]), recipe)
+        changes += _differences(_respelled(info["identity"]), identity)
         log.info("Resuming from step %d.%s", checkpoint.step, "".join(f"\n  {change}" for change in changes))
-    if folder.exists and (aside := folder.set_aside(checkpoint.step + 1 if checkpoint else 0)):
-        log.info("Metrics and episodes that no checkpoint covers were moved to %s", aside)
+    if folder.exists:
+        aside = folder.set_aside(checkpoint.step + 1 if checkpoint else 0)
+        if aside:
+            log.info("Metrics and episodes that no checkpoint covers were moved to %s", aside)
     if not checkpoint:
         with writing(folder.path):
-            remove(folder.path / "base")  # of a start that came to nothing
+            remove(folder.path / "base")  # the weights that were pinned by a start that never reached a checkpoint
+
     versions = {"python": platform.python_version()} | {name: version_of(name) for name in _PACKAGES}
     start = {"time": now, "step": checkpoint.step if checkpoint else 0, "versions": versions, "changes": changes}
-    current = {"identity": identity, "recipe": recipe, "dropped_rows": {"overlong": plan.train_tasks.dropped}}
-    folder.write_info({"created": info["created"], **current, "starts": [*info["starts"], start]})
+    folder.write_info(
+        {
+            "created": info["created"],
+            "identity": identity,
+            "recipe": recipe,
+            "dropped_rows": {"overlong": plan.train_tasks.dropped},
+            "starts": [*info["starts"], start],
+        }
+    )
     describe(folder, plan)
     if not plan.starts_from_a_run:
         return plan
@@ -71,7 +89,7 @@ def begin(folder: RunFolder, plan: Plan, checkpoint: Checkpoint | None) -> Plan:
 
 
 def describe(folder: RunFolder, plan: Plan) -> None:
-    """Writes what it takes to read the folder's episodes."""
+    """Write the recipe and the tokenizer into the folder, which is what it takes to read its episodes."""
     write_text(folder.path / "recipe.yaml", yaml.safe_dump(as_plain(plan.recipe), sort_keys=False, allow_unicode=True))
     write_text(folder.path / "tokenizer.json", plan.prompts.tokenizer.backend_tokenizer.to_str())
 
@@ -93,16 +111,17 @@ def resolve_trained(
 
 
 def note_reward_failure(folder: RunFolder) -> None:
+    """Record that a bug in a reward has stopped the run, so that it may resume with a changed reward."""
     folder.write_info(folder.info() | {"reward_failed": True})
 
 
 def _identity(plan: Plan) -> dict[str, Any]:
-    """By content rather than by path, so that a run can move to another machine."""
+    """Return what a resume may not change. Files count by content, so that a run can move to another machine."""
     recipe = plan.recipe
     algorithm = as_plain(recipe.algorithm.resolved())
-    algorithm |= {key: code.fingerprint() for key, code in own_code(plan.algorithm).items()}
+    algorithm |= {key: code.fingerprint() for key, code in user_functions(plan.algorithm).items()}
     algorithm["teacher"] = [{"name": name, "path": fingerprint(path)} for name, path in plan.teachers.paths.items()]
-    # As text, so that a new entry is a difference.
+    # These mappings are compared as text, so that a new entry is a difference.
     algorithm |= {key: str(sorted(algorithm[key].items())) for key in ("parts", "reject")}
     return {
         "model": {"path": fingerprint(plan.model.path), "lora": as_plain(recipe.model)["lora"]},
@@ -113,10 +132,21 @@ def _identity(plan: Plan) -> dict[str, Any]:
     }
 
 
+def _respelled(stored: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored identity or recipe with the documented spellings, without which a key would go uncompared."""
+    return stored | {"algorithm": AlgorithmSettings.respelled(stored["algorithm"])}
+
+
 def _differences(old: Any, new: Any, key: str = "") -> list[str]:
-    """Keys that only one side has are no difference: a later strop may know more of them."""
+    """Return a line for each value that differs. A key that one side lacks is none: a later strop may know more."""
     if isinstance(old, list) and isinstance(new, list) and len(old) == len(new):
         old, new = dict(enumerate(old)), dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):
-        return [line for name in old if name in new for line in _differences(old[name], new[name], f"{key}.{name}")]
-    return [] if old == new else [f"{key[1:]}: was {shorten(str(old))}, is now {shorten(str(new))}"]
+        lines = []
+        for name in old:
+            if name in new:
+                lines += _differences(old[name], new[name], f"{key}.{name}")
+        return lines
+    if old == new:
+        return []
+    return [f"{key.removeprefix('.')}: was {shorten(str(old))}, is now {shorten(str(new))}"]

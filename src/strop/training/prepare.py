@@ -1,20 +1,25 @@
-"""From a step's episodes to samples that have their advantages, and what other models make of them."""
+"""The first half of a training step: from episodes to samples that have their advantages and all that the loss reads.
+
+`update.py` calls `compute_advantages` and then `add_loss_inputs`. Each adds columns (a number for each token) to the
+samples, and a model makes a forward pass only if the algorithm reads its result.
+"""
 
 import asyncio
 import statistics
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 
 from strop.agents.rules import Rules
-from strop.algorithms import importance_sampling as correction
 from strop.algorithms.divergences import kl
+from strop.algorithms.importance_sampling import importance_weights, needs_forward_pass
 from strop.algorithms.overlong import overrun
-from strop.algorithms.sample import Sample, hand_out, joined
-from strop.algorithms.settings import TOKEN_BASELINES, AlgorithmSettings
-from strop.algorithms.user_code import find_credit
+from strop.algorithms.sample import Sample, add_column, concat_columns
+from strop.algorithms.settings import AlgorithmSettings
+from strop.algorithms.user_code import find_estimator
 from strop.episodes.episode import Episode, scored
 from strop.errors import RunError
 from strop.reporting.metrics import Groups
@@ -23,13 +28,19 @@ from strop.sampling.sampler import Sampler, Scores
 from strop.training.trained_model import TrainedModel
 from strop.workers.tasks import together
 
+_ScorerRole = Literal["reference", "teacher"]
+
 
 @dataclass
 class Preparer:
-    """A model makes a pass only if the algorithm reads its result."""
+    """Computes what an update needs before any weight changes: penalties, advantages and other models' outputs.
+
+    The reference and the teachers are scorers: frozen models that only give log-probabilities.
+    """
 
     algorithm: AlgorithmSettings
     rules: Rules
+    """Its limits on an episode's length are those of the overlong penalty."""
     policy: TrainedModel
     critic: TrainedModel | None = None
     reference: Sampler | None = None
@@ -38,92 +49,130 @@ class Preparer:
     """Whether a scorer has a device of its own, and so can work while the learner does."""
 
     def __post_init__(self) -> None:
-        self._credit = find_credit(self.algorithm)
-        self._top_k = self.algorithm.distill_top_k if self.algorithm.distill == "forward_kl" else 0
-        self._scored: dict[tuple[int, str], list[Scores]] = {}
+        self._estimator = find_estimator(self.algorithm)
+        self._needs = self.algorithm.needs
+        self._teacher_top_k = self.algorithm.distill_top_k if self.algorithm.distill == "forward_kl" else 0
+        self._scored_ahead: dict[tuple[int, _ScorerRole], list[Scores]] = {}
 
-    async def score_ahead(self, group: Sequence[Episode]) -> None:
-        async def score(episode: Episode, name: str, scorer: Sampler | None) -> None:
-            if scorer and self.stands_alone(scorer):
-                self._scored[key := (id(episode), name)] = await self._scores(scorer, episode, name)
-                weakref.finalize(episode, self._scored.pop, key)
-
-        await together(
-            score(episode, name, scorer)
-            for episode in scored(group)
-            for name, scorer in (
-                ("reference", self.reference),
-                ("teacher", self.teacher_of and self.teacher_of(episode)),
-            )
-        )
-
-    async def credited(self, played: Groups, kl_weight: float) -> tuple[list[Sample], Metrics]:
-        """Every episode that has a reward and a token."""
-        groups = [[Sample.of(episode) for episode in episodes] for episodes in map(scored, played) if episodes]
-        samples, settings = [sample for group in groups for sample in group], self.algorithm
+    async def compute_advantages(self, episode_groups: Groups, kl_weight: float) -> tuple[list[Sample], Metrics]:
+        """Return a sample with its advantages for every episode that has a reward and a token, and any metrics."""
+        algorithm = self.algorithm
+        groups = _as_samples(episode_groups)
+        samples = [sample for group in groups for sample in group]
         if not any(sample.length for sample in samples):
             raise RunError(
                 "No episode of this step sampled a token: each was over `rollout.max_context_tokens` at once."
             )
-        metrics = await self._penalize(samples, kl_weight)
+
+        # Take the penalties from the rewards.
+        metrics: Metrics = {}
+        if algorithm.overlong_penalty:
+            metrics["overlong_penalty"] = self._penalize_length(samples)
+        if self.reference and algorithm.kl_in == "reward":
+            metrics["kl"] = await self._penalize_kl(samples, self.reference, kl_weight)
+
+        # Add the columns that the advantage estimator has declared that it needs.
         if self.critic:
             await self.critic.fill(samples, old_value="value")
-        if settings.credit in TOKEN_BASELINES:
+        if self._needs.old_logprobs:
             await self.policy.fill(samples, old_logprob="logprob", collision="collision")
-            if settings.correction == "token" or correction.needs_a_pass(settings):
-                await self._weigh(samples)
-        for sample, advantage in zip(samples, await asyncio.to_thread(self._credit, groups, settings), strict=True):
+            if algorithm.importance_sampling == "token" or needs_forward_pass(algorithm):
+                await self._add_importance_weights(samples)
+
+        # It runs in a thread, so that episodes of later steps can go on meanwhile.
+        advantages = await asyncio.to_thread(self._estimator.advantages, groups, algorithm)
+        for sample, advantage in zip(samples, advantages, strict=True):
             sample.columns["advantage"] = torch.as_tensor(advantage).float().expand(sample.length)
             sample.episode.advantages = sample.columns["advantage"].tolist()
         return [sample for sample in samples if sample.length], metrics
 
-    async def complete(self, samples: Sequence[Sample]) -> None:
-        """Adds what the loss reads besides the advantage."""
-        settings = self.algorithm
-        if self.reference and settings.kl_in == "loss":
-            await self._score(self.reference, samples, "reference")
-        if teacher_of := self.teacher_of:
-            for teacher in dict.fromkeys(teacher_of(sample.episode) for sample in samples):
-                await self._score(teacher, [each for each in samples if teacher_of(each.episode) is teacher], "teacher")
-        if samples and correction.needs_a_pass(settings):
-            await self._weigh(samples)
+    async def add_loss_inputs(self, samples: Sequence[Sample]) -> None:
+        """Add what the loss reads besides the advantages: the scorers' log-probabilities, and importance weights."""
+        if self.reference and self.algorithm.kl_in == "loss":
+            await self._add_logprobs(samples, self.reference, "reference")
+        if self.teacher_of:
+            by_teacher: dict[Sampler, list[Sample]] = {}
+            for sample in samples:
+                by_teacher.setdefault(self.teacher_of(sample.episode), []).append(sample)
+            for teacher, its_samples in by_teacher.items():
+                await self._add_logprobs(its_samples, teacher, "teacher")
+        if samples and needs_forward_pass(self.algorithm):
+            await self._add_importance_weights(samples)
 
-    async def _penalize(self, samples: Sequence[Sample], kl_weight: float) -> Metrics:
-        settings, metrics = self.algorithm, {}
-        if settings.overlong_penalty:
-            limits = self.rules.params.max_tokens, self.rules.max_context_tokens, settings.overlong_share
-            penalties = [settings.overlong_penalty * overrun(sample.episode, *limits) for sample in samples]
-            for sample, penalty in zip(samples, penalties, strict=True):
-                sample.penalize(penalty)
-            metrics["overlong_penalty"] = statistics.fmean(penalties)
-        if self.reference and settings.kl_in == "reward":
-            assert settings.kl_estimator
-            await self.policy.fill(samples, old_logprob="logprob", old_raw_logprob="raw_logprob")
-            await self._score(self.reference, samples, "reference")
-            tokens = joined(samples)
-            divergence = kl(tokens["old_raw_logprob"], tokens["reference_logprob"], settings.kl_estimator)
-            for sample, own in zip(samples, divergence.split([each.length for each in samples]), strict=True):
-                sample.penalize(kl_weight * own)
-            metrics["kl"] = float(divergence.mean())
-        return metrics
+    async def score_ahead(self, group: Sequence[Episode]) -> None:
+        """Have scorers with devices of their own score a group as soon as it ends, instead of when its step begins."""
+        jobs: list[tuple[Episode, Sampler, _ScorerRole]] = []
+        for episode in scored(group):
+            if self.reference:
+                jobs.append((episode, self.reference, "reference"))
+            if self.teacher_of:
+                jobs.append((episode, self.teacher_of(episode), "teacher"))
+        await together(
+            self._score_and_keep(episode, scorer, role) for episode, scorer, role in jobs if self.stands_alone(scorer)
+        )
 
-    async def _weigh(self, samples: Sequence[Sample]) -> None:
+    def _penalize_length(self, samples: Sequence[Sample]) -> float:
+        """Apply the overlong penalty, and return its mean."""
+        algorithm, rules = self.algorithm, self.rules
+        penalties = []
+        for sample in samples:
+            excess = overrun(
+                sample.episode, rules.params.max_tokens, rules.max_context_tokens, algorithm.overlong_share
+            )
+            penalty = algorithm.overlong_penalty * excess
+            sample.penalize(penalty)
+            penalties.append(penalty)
+        return statistics.fmean(penalties)
+
+    async def _penalize_kl(self, samples: Sequence[Sample], reference: Sampler, kl_weight: float) -> float:
+        """Take each token's KL from the reference out of its reward, and return the mean KL."""
+        assert self.algorithm.kl_estimator
+        await self.policy.fill(samples, old_logprob="logprob", old_raw_logprob="raw_logprob")
+        await self._add_logprobs(samples, reference, "reference")
+        tokens = concat_columns(samples)
+        divergence = kl(tokens["old_raw_logprob"], tokens["reference_logprob"], self.algorithm.kl_estimator)
+        by_sample = divergence.split([sample.length for sample in samples])
+        for sample, its_divergence in zip(samples, by_sample, strict=True):
+            sample.penalize(kl_weight * its_divergence)
+        return float(divergence.mean())
+
+    async def _add_importance_weights(self, samples: Sequence[Sample]) -> None:
         await self.policy.fill(samples, old_logprob="logprob")
-        hand_out(samples, "importance", correction.importance(joined(samples), self.algorithm))
+        add_column(samples, "importance", importance_weights(concat_columns(samples), self.algorithm))
 
-    async def _scores(self, scorer: Sampler, episode: Episode, name: str) -> list[Scores]:
-        top_k = self._top_k if name == "teacher" else 0
-        return self._scored.get((id(episode), name)) or await together(
+    async def _add_logprobs(self, samples: Sequence[Sample], scorer: Sampler, role: _ScorerRole) -> None:
+        """Add the column `reference_logprob` or `teacher_logprob`, and for the forward KL the teacher's top tokens."""
+        by_episode = await together(self._score(sample.episode, scorer, role) for sample in samples)
+        await scorer.release()
+        turns = [turn for episode_turns in by_episode for turn in episode_turns]
+        add_column(samples, f"{role}_logprob", torch.tensor([value for turn in turns for value in turn.logprobs]))
+        if role == "teacher" and self._teacher_top_k:
+            top_ids = [row for turn in turns for row in turn.top_ids]
+            top_logprobs = [row for turn in turns for row in turn.top_logprobs]
+            add_column(samples, "top_ids", torch.tensor(top_ids))
+            add_column(samples, "teacher_top_logprobs", torch.tensor(top_logprobs))
+
+    async def _score(self, episode: Episode, scorer: Sampler, role: _ScorerRole) -> list[Scores]:
+        """Return the scores of each of the episode's turns."""
+        kept = self._scored_ahead.get((id(episode), role))
+        if kept:
+            return kept
+        top_k = self._teacher_top_k if role == "teacher" else 0
+        return await together(
             scorer.score(ids, len(ids) - len(turn.ids), top_k) for ids, turn in episode.turns_in_context()
         )
 
-    async def _score(self, scorer: Sampler, samples: Sequence[Sample], name: str) -> None:
-        by_episode = await together(self._scores(scorer, sample.episode, name) for sample in samples)
-        scores = [each for own in by_episode for each in own]
-        await scorer.release()
-        hand_out(samples, f"{name}_logprob", torch.tensor([value for each in scores for value in each.logprobs]))
-        if name == "teacher" and self._top_k:
-            hand_out(samples, "top_ids", torch.tensor([row for each in scores for row in each.top_ids]))
-            hand_out(
-                samples, "teacher_top_logprobs", torch.tensor([row for each in scores for row in each.top_logprobs])
-            )
+    async def _score_and_keep(self, episode: Episode, scorer: Sampler, role: _ScorerRole) -> None:
+        key = (id(episode), role)
+        self._scored_ahead[key] = await self._score(episode, scorer, role)
+        weakref.finalize(episode, self._scored_ahead.pop, key)  # the scores last as long as the episode
+
+
+def _as_samples(episode_groups: Groups) -> list[list[Sample]]:
+    """Episodes without a reward (outages) are left out, so that they count in no baseline and no loss."""
+    groups = []
+    for episodes in episode_groups:
+        group = [Sample.of(episode) for episode in scored(episodes)]
+        if group:
+            groups.append(group)
+    return groups

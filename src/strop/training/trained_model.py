@@ -1,17 +1,18 @@
-"""A learner in terms of samples: the policy's or the critic's. It counts what its passes cost."""
+"""The policy or the critic as an update sees it: a Learner that takes samples, and keeps metrics of its passes."""
 
 import logging
 import math
 import statistics
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from strop.algorithms.objective import denominators
-from strop.algorithms.sample import Sample, Tokens, hand_out, joined
+from strop.algorithms.sample import Sample, Tokens, add_column, concat_columns
 from strop.algorithms.settings import AlgorithmSettings
 from strop.errors import RunError
 from strop.learning.learner import Batch, Learner, Loss
@@ -22,61 +23,98 @@ log = logging.getLogger(__name__)
 _MAX_SKIPS_IN_A_ROW = 3
 
 
+@dataclass(frozen=True)
+class MiniBatch:
+    """The samples of one optimizer update."""
+
+    samples: Sequence[Sample]
+    """All of them. They all count in the loss's denominators."""
+    computed: Sequence[Sample]
+    """Those that the learner computes. The others, such as a zero-variance group, have no gradient and are skipped."""
+
+
+@dataclass
+class _Totals:
+    """What a model has done since its metrics were last taken."""
+
+    flops: int = 0
+    computed_tokens: int = 0
+    skipped_updates: int = 0
+    optimizer_s: float = 0.0
+    losses: list[float] = field(default_factory=list)
+    grad_norms: list[float] = field(default_factory=list)
+    reported: dict[str, list[Tensor]] = field(default_factory=lambda: defaultdict(list))
+    """The values for each token that the objective has reported, by name."""
+
+
 class TrainedModel:
+    """A model that is being trained: the policy or the critic. It turns samples into its learner's batches."""
+
     def __init__(self, learner: Learner, algorithm: AlgorithmSettings) -> None:
-        self.learner, self._algorithm = learner, algorithm
+        self.learner = learner
+        self._algorithm = algorithm
         self._skips_in_a_row = 0
-        self._costs: Counter[str] = Counter()
-        self._optimizer_s = 0.0
-        self._updates: dict[str, list[float]] = defaultdict(list)
-        self._tokens: dict[str, list[Tensor]] = defaultdict(list)
+        self._totals = _Totals()
 
     async def forward(self, samples: Sequence[Sample], *outputs: str) -> Tokens:
+        """Return these outputs of the model, such as `logprob`, for all of the samples' tokens, with no gradient."""
         output = await self.learner.forward(Batch([sample.episode for sample in samples]), outputs)
-        self._costs["flops"] += output.flops
+        self._totals.flops += output.flops
         return output.values
 
     async def fill(self, samples: Sequence[Sample], **outputs: str) -> None:
-        """Gives the samples that lack them these columns, each from the model's output of that name."""
-        if lacking := [sample for sample in samples if outputs.keys() - sample.columns.keys()]:
-            values = await self.forward(lacking, *outputs.values())
-            for column, output in outputs.items():
-                hand_out(lacking, column, values.get(output, torch.empty(0)))
+        """Store outputs of the model as columns: `old_logprob="logprob"`. Only samples that lack one are computed."""
+        lacking = [sample for sample in samples if outputs.keys() - sample.columns.keys()]
+        if not lacking:
+            return
+        values = await self.forward(lacking, *outputs.values())
+        for column, output in outputs.items():
+            add_column(lacking, column, values.get(output, torch.empty(0)))
 
-    async def backward(self, update: Sequence[Sample], computed: Sequence[Sample], loss: Loss, more: Tokens) -> Tokens:
-        """`computed` are those of the update's samples that have a gradient, and `more` are further columns."""
-        divisors = denominators(update, computed, self._algorithm)
-        batch = Batch([sample.episode for sample in computed], {**joined(computed), **more}, divisors)
-        output = await self.learner.forward_backward(batch, loss)
-        self._costs.update(flops=output.flops, tokens=output.computed_tokens)
-        self._updates["loss"].append(float((output.values["loss"] / divisors).sum()) if computed else 0.0)
+    async def backward(self, mini_batch: MiniBatch, objective: Loss, more_columns: Tokens) -> Tokens:
+        """Compute the objective's gradient on a mini-batch, and return the objective's values for each token."""
+        computed, totals = mini_batch.computed, self._totals
+        divisors = denominators(mini_batch.samples, computed, self._algorithm)
+        batch = Batch([sample.episode for sample in computed], {**concat_columns(computed), **more_columns}, divisors)
+        output = await self.learner.forward_backward(batch, objective)
+        totals.flops += output.flops
+        totals.computed_tokens += output.computed_tokens
+        totals.losses.append(float((output.values["loss"] / divisors).sum()) if computed else 0.0)
         for name in output.values.keys() - {"loss", "logprob"}:
-            self._tokens[name].append(output.values[name])
+            totals.reported[name].append(output.values[name])
         return output.values
 
-    async def apply(self, learning_rate: float) -> None:
+    async def optimizer_step(self, learning_rate: float) -> None:
+        """Apply the gradient. One that is not finite is skipped, and several such in a row stop the run."""
         started = time.perf_counter()
-        self._updates["grad_norm"].append(norm := await self.learner.step(learning_rate))
-        self._optimizer_s += time.perf_counter() - started
-        self._skips_in_a_row = 0 if math.isfinite(norm) else self._skips_in_a_row + 1
+        grad_norm = await self.learner.step(learning_rate)
+        self._totals.optimizer_s += time.perf_counter() - started
+        self._totals.grad_norms.append(grad_norm)
+        if math.isfinite(grad_norm):
+            self._skips_in_a_row = 0
+            return
+        self._skips_in_a_row += 1
         if self._skips_in_a_row == _MAX_SKIPS_IN_A_ROW:
             raise RunError(f"{_MAX_SKIPS_IN_A_ROW} gradients in a row were not finite. None was applied.")
-        if self._skips_in_a_row:
-            self._costs["skips"] += 1
-            log.warning("A gradient was not finite, so its update was skipped.")
+        self._totals.skipped_updates += 1
+        log.warning("A gradient was not finite, so its update was skipped.")
 
-    def report(self) -> Metrics:
-        """Of all since the last report: means over updates, means over computed tokens, and costs."""
-        means = self._updates | {name: [float(torch.cat(each).mean())] for name, each in self._tokens.items()}
-        metrics: Metrics = {name: _finite_mean(means.get(name, ())) for name in sorted({"loss", "grad_norm", *means})}
-        metrics |= {"updates/skipped": self._costs["skips"], "tokens/computed": self._costs["tokens"]}
-        metrics |= {"flops/train": self._costs["flops"], "time/optimizer_s": self._optimizer_s}
-        for record in (self._costs, self._updates, self._tokens):
-            record.clear()
-        self._optimizer_s = 0.0
-        return metrics
+    def take_metrics(self) -> Metrics:
+        """Return the metrics since the last call: means over updates, means over computed tokens, and costs."""
+        totals = self._totals
+        self._totals = _Totals()
+        series = {"loss": totals.losses, "grad_norm": totals.grad_norms}
+        for name, values in totals.reported.items():
+            series[name] = [float(torch.cat(values).mean())]
+        metrics: Metrics = {name: _finite_mean(series[name]) for name in sorted(series)}
+        return metrics | {
+            "updates/skipped": totals.skipped_updates,
+            "tokens/computed": totals.computed_tokens,
+            "flops/train": totals.flops,
+            "time/optimizer_s": totals.optimizer_s,
+        }
 
 
 def _finite_mean(values: Sequence[float]) -> float | None:
-    finite = list(filter(math.isfinite, values))
+    finite = [value for value in values if math.isfinite(value)]
     return statistics.fmean(finite) if finite else None

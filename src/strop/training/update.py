@@ -1,115 +1,172 @@
-"""From a step's groups to new weights, for the policy and for any critic."""
+"""The training half of a step: from its groups of episodes to new weights, for the policy and for any critic."""
 
 import time
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
-from strop.algorithms.divergences import adapted_weight
-from strop.algorithms.objective import anchored, policy_objective, value_objective
-from strop.algorithms.sample import Sample, Tokens, hand_out, joined
+from strop.algorithms.divergences import adapted_kl_weight
+from strop.algorithms.losses import LossWithStatistics
+from strop.algorithms.objective import has_gradient, policy_objective, value_objective, with_bypass
+from strop.algorithms.sample import Sample, Tokens, add_column, concat_columns
 from strop.algorithms.user_code import find_loss
-from strop.config.recipe import TrainSettings
+from strop.config.train_settings import TrainSettings
 from strop.episodes.episode import Episode
 from strop.learning.learner import Batch
 from strop.reporting.metrics import Groups
 from strop.runs.checkpoints import Checkpoint
 from strop.runs.folder import Metrics
 from strop.training.prepare import Preparer
-from strop.training.staleness import check_gap, check_lag
+from strop.training.staleness import check_mismatch, check_staleness
+from strop.training.trained_model import MiniBatch, TrainedModel
 
-_COSTS = ("flops/train", "time/optimizer_s", "updates/skipped")
+_SUMMED_OVER_MODELS = ("flops/train", "time/optimizer_s", "updates/skipped")
 
 
 class Updater:
-    def __init__(self, preparer: Preparer, settings: TrainSettings, max_lag: int, max_gap: float) -> None:
-        self._preparer, self._settings, self._max_lag, self._max_gap = preparer, settings, max_lag, max_gap
-        self.algorithm, self._policy, self._critic = preparer.algorithm, preparer.policy, preparer.critic
-        self.score_ahead = preparer.score_ahead
-        self._loss = find_loss(self.algorithm)
-        self.kl_weight = self.algorithm.kl_weight
+    """Trains on one step's groups at a time, in one optimizer update for each mini-batch.
+
+    It also saves and loads what it trains. `max_mismatch` is the largest mean difference between the sampler's and the
+    learner's log-probabilities at which it still trains.
+    """
+
+    def __init__(self, preparer: Preparer, settings: TrainSettings, max_lag: int, max_mismatch: float) -> None:
+        self._preparer = preparer
+        self._settings = settings
+        self._max_lag = max_lag
+        self._max_mismatch = max_mismatch
+        self._algorithm = preparer.algorithm
+        self._policy = preparer.policy
+        self._critic = preparer.critic
+        self._loss = find_loss(self._algorithm)
+        self._is_sampled = self._algorithm.needs.sampling
+        self.kl_weight = self._algorithm.kl_weight
+        """The present weight of the KL penalty, which changes if there is a `kl_target`."""
         self.is_midway = False
         """Set when the weights begin to change. Until the loop has recorded the step, they must not be saved."""
 
     async def step(self, groups: Groups, step: int, learning_rate: float, probes: Sequence[Episode] = ()) -> Metrics:
-        started, was_sampled = time.perf_counter(), not self.algorithm.is_supervised
-        samples, metrics = await self._preparer.credited(groups, self.kl_weight)
-        if was_sampled:
-            metrics |= check_lag(samples, step - 1, self._max_lag)
-            metrics["entropy"] = float(-joined(samples)["sampler_logprob"].mean())
-        count = min(self._settings.updates_per_step, len(samples))
-        shares = [samples[len(samples) * n // count : len(samples) * (n + 1) // count] for n in range(count)]
-        # An episode without a gradient is skipped, and still counts in the denominators.
-        is_warming_up = step <= self.algorithm.critic.warmup_steps
-        computed = [[each for each in share if self._has_gradient(each) and not is_warming_up] for share in shares]
-        await self._preparer.complete([sample for share in computed for sample in share])
-        await self._policy.fill([sample for share in computed[1:] for sample in share], old_logprob="logprob")
+        """Train on the groups of a step, which counts from 1, and return the step's metrics.
+
+        `probes` are episodes of the present weights that are not trained on. They are there to measure the
+        sampler-learner mismatch when all of the groups' tokens are stale.
+        """
+        started = time.perf_counter()
+        version = step - 1  # of the weights that the step begins with
+        is_critic_warmup = step <= self._algorithm.critic.warmup_steps
+
+        # 1. Turn rewards into advantages, and check that no token is too stale.
+        samples, metrics = await self._preparer.compute_advantages(groups, self.kl_weight)
+        if self._is_sampled:
+            metrics |= check_staleness(samples, version, self._max_lag)
+            metrics["entropy"] = float(-concat_columns(samples)["sampler_logprob"].mean())
+
+        # 2. Split the samples into mini-batches, and add the other columns that the loss reads.
+        mini_batches = self._split(samples, is_critic_warmup)
+        await self._preparer.add_loss_inputs(_computed_samples(mini_batches))
+        # The first mini-batch needs no pass for its old log-probabilities: its own update gives them.
+        await self._policy.fill(_computed_samples(mini_batches[1:]), old_logprob="logprob")
         metrics["time/prepare_s"] = time.perf_counter() - started
 
-        objective = partial(policy_objective, self._loss, self.algorithm, self.kl_weight)
-        updates = list(zip(shares, computed, strict=True)) * self._settings.epochs_per_step
-        for number, (share, own) in enumerate(updates):
-            more = await self._statistics(own, is_unchanged=not number and not metrics.get("lag/max"))
-            values = await self._policy.backward(share, own, objective, more)
-            if own and not number:
-                hand_out(own, "old_logprob", values["logprob"])
-            if was_sampled and not number:
-                metrics |= await check_gap(self._policy, [*samples, *map(Sample.of, probes)], step - 1, self._max_gap)
+        # 3. Update the policy, once for each mini-batch in each epoch.
+        objective = partial(policy_objective, self._loss, self._algorithm, self.kl_weight)
+        updates = mini_batches * self._settings.epochs_per_step
+        for number, mini_batch in enumerate(updates):
+            is_first = number == 0
+            is_on_policy = is_first and not metrics.get("lag/max")
+            statistics = await self._loss_statistics(mini_batch.computed, is_on_policy)
+            outputs = await self._policy.backward(mini_batch, objective, statistics)
+            if is_first and mini_batch.computed:
+                add_column(mini_batch.computed, "old_logprob", outputs["logprob"])
+            if is_first and self._is_sampled:  # no weight has changed yet, so a mismatch spoils nothing
+                with_probes = [*samples, *map(Sample.of, probes)]
+                metrics |= await check_mismatch(self._policy, with_probes, version, self._max_mismatch)
             self.is_midway = True
-            if not is_warming_up:
-                await self._policy.apply(learning_rate)
-        metrics |= self._policy.report() | {"learning_rate": learning_rate}
+            if not is_critic_warmup:
+                await self._policy.optimizer_step(learning_rate)
+        metrics |= self._policy.take_metrics() | {"learning_rate": learning_rate}
+
+        # 4. Update the critic and the KL's weight, if the algorithm has them.
         if self._critic:
-            learnt = await self._train_critic(samples, [share for share, _ in updates])
-            metrics |= {name: metrics[name] + learnt.pop(name) for name in _COSTS}
-            metrics |= {f"critic/{name}": value for name, value in learnt.items()}
-        if self.algorithm.kl_target and metrics.get("kl") is not None:
+            critic_metrics = await self._train_critic(self._critic, samples, updates)
+            for name in _SUMMED_OVER_MODELS:
+                metrics[name] += critic_metrics.pop(name)
+            metrics |= {f"critic/{name}": value for name, value in critic_metrics.items()}
+        if self._algorithm.kl_target and metrics.get("kl") is not None:
             metrics["kl_weight"] = self.kl_weight
-            self.kl_weight = adapted_weight(self.kl_weight, metrics["kl"], len(samples), self.algorithm)
-        spent = time.perf_counter() - started
-        return metrics | {"time/gradient_s": spent - metrics["time/prepare_s"] - metrics["time/optimizer_s"]}
+            self.kl_weight = adapted_kl_weight(self.kl_weight, metrics["kl"], len(samples), self._algorithm)
+
+        elapsed = time.perf_counter() - started
+        return metrics | {"time/gradient_s": elapsed - metrics["time/prepare_s"] - metrics["time/optimizer_s"]}
+
+    def _split(self, samples: Sequence[Sample], is_critic_warmup: bool) -> list[MiniBatch]:
+        """Return `updates_per_step` mini-batches, of sizes that are as even as they can be."""
+        count = min(self._settings.updates_per_step, len(samples))
+        mini_batches = []
+        for number in range(count):
+            members = samples[len(samples) * number // count : len(samples) * (number + 1) // count]
+            computed = [sample for sample in members if has_gradient(sample, self._loss, self._algorithm)]
+            mini_batches.append(MiniBatch(members, [] if is_critic_warmup else computed))
+        return mini_batches
+
+    async def _loss_statistics(self, samples: Sequence[Sample], is_on_policy: bool) -> Tokens:
+        """Return the columns that the loss derives from whole episodes or the whole mini-batch, if it has any."""
+        if not (isinstance(self._loss, LossWithStatistics) and samples):
+            return {}
+        tokens = concat_columns(samples)
+        if is_on_policy:  # the weights are still those that sampled, so the sampler's log-probabilities save a pass
+            tokens["logprob"] = tokens["old_logprob"] = tokens["sampler_logprob"]
+        else:
+            outputs = await self._policy.forward(samples, "logprob")
+            tokens["logprob"] = outputs["logprob"]
+            tokens.setdefault("old_logprob", tokens["logprob"])
+        return self._loss.statistics(with_bypass(tokens, self._algorithm), self._algorithm)
+
+    async def _train_critic(
+        self, critic: TrainedModel, samples: Sequence[Sample], updates: Sequence[MiniBatch]
+    ) -> Metrics:
+        """The critic learns from every sample, also from those that the policy has skipped."""
+        settings = self._algorithm.critic
+        objective = partial(value_objective, settings.clip)
+        for mini_batch in updates:
+            await critic.backward(MiniBatch(mini_batch.samples, computed=mini_batch.samples), objective, {})
+            await critic.optimizer_step(settings.learning_rate)
+        return critic.take_metrics() | {"explained_variance": _explained_variance(samples)}
+
+    async def score_ahead(self, group: Sequence[Episode]) -> None:
+        """Let the reference and the teachers score a group that has just ended, if they have devices of their own."""
+        await self._preparer.score_ahead(group)
 
     async def held_out_loss(self, episodes: Sequence[Episode]) -> Metrics:
-        return {"loss": float(-(await self._policy.learner.forward(Batch(episodes))).values["logprob"].mean())}
+        """Return the mean cross-entropy on held-out conversations, which is how supervised training is evaluated."""
+        output = await self._policy.learner.forward(Batch(episodes))
+        return {"loss": float(-output.values["logprob"].mean())}
 
     async def peak_memory(self) -> dict[str, int]:
+        """Return the peaks of the policy's learner since the last call, in bytes."""
         return await self._policy.learner.peak_memory()
 
     async def save(self, folder: Path) -> None:
+        """Write the weights and the optimizer's state, of the policy and of any critic."""
         await self._policy.learner.save(folder)
         if self._critic:
             await self._critic.learner.save(folder / "critic")
 
     async def load(self, checkpoint: Checkpoint) -> None:
+        """Restore what `save` wrote, and the KL's weight."""
         self.kl_weight = checkpoint.progress.kl_weight or self.kl_weight
         await self._policy.learner.load(checkpoint.path)
         if self._critic:
             await self._critic.learner.load(checkpoint.path / "critic")
 
-    def _has_gradient(self, sample: Sample) -> bool:
-        own = self.algorithm
-        has_other_terms = own.teacher or own.entropy_weight or (own.kl_weight and own.kl_in == "loss")
-        return bool(has_other_terms or self._loss.needs_all or sample.columns["advantage"].any())
 
-    async def _statistics(self, samples: Sequence[Sample], is_unchanged: bool) -> Tokens:
-        """While the weights are those that sampled, the sampler's log-probabilities save a pass."""
-        if not (self._loss.statistics and samples):
-            return {}
-        tokens = joined(samples)
-        if is_unchanged:
-            tokens["logprob"] = tokens["old_logprob"] = tokens["sampler_logprob"]
-        else:
-            tokens["logprob"] = (await self._policy.forward(samples, "logprob"))["logprob"]
-            tokens.setdefault("old_logprob", tokens["logprob"])
-        return self._loss.statistics(anchored(tokens, self.algorithm), self.algorithm)
+def _computed_samples(mini_batches: Sequence[MiniBatch]) -> list[Sample]:
+    return [sample for mini_batch in mini_batches for sample in mini_batch.computed]
 
-    async def _train_critic(self, samples: Sequence[Sample], shares: Sequence[Sequence[Sample]]) -> Metrics:
-        assert self._critic
-        settings, tokens = self.algorithm.critic, joined(samples)
-        for share in shares:
-            await self._critic.backward(share, share, partial(value_objective, settings.clip), {})
-            await self._critic.apply(settings.learning_rate)
-        error, spread = (
-            float(each.var(correction=0)) for each in (tokens["return"] - tokens["old_value"], tokens["return"])
-        )
-        return self._critic.report() | {"explained_variance": 1 - error / spread if spread else None}
+
+def _explained_variance(samples: Sequence[Sample]) -> float | None:
+    """Return the share of the returns' variance that the critic explained before this step, if they vary."""
+    tokens = concat_columns(samples)
+    variance = float(tokens["return"].var(correction=0))
+    unexplained = float((tokens["return"] - tokens["old_value"]).var(correction=0))
+    return 1 - unexplained / variance if variance else None

@@ -1,11 +1,14 @@
-"""The recipe's `algorithm`, from verl's keys."""
+"""Translates verl's keys for the advantage estimator, the loss, the KL and importance sampling into `algorithm`."""
 
 from typing import Any
 
-from strop.algorithms.settings import AlgorithmSettings, applies
+from strop.algorithms.advantages import ESTIMATORS
+from strop.algorithms.checks import applies
+from strop.algorithms.settings import AlgorithmSettings
 from strop.compat.importing.keys import Keys
 
-_CREDITS = {
+# Each table goes from verl's name to strop's.
+_ADVANTAGES = {
     **{name: name for name in ("gae", "grpo", "rloo", "opo", "remax", "gpg", "gdpo")},
     "grpo_vectorized": "grpo",
     "rloo_vectorized": "rloo",
@@ -26,9 +29,9 @@ _AGGREGATIONS = {
     "seq-mean-token-mean": "episode_mean",
     "seq-mean-token-sum-norm": "constant",
 }
-_ESTIMATORS = {name: name for name in ("k1", "k2", "k3", "abs", "k1+", "k3+", "abs+")}
-_ESTIMATORS |= {"kl": "k1", "kl+": "k1+", "mse": "k2", "low_var_kl": "k3", "low_var_kl+": "k3+"}
-# Both have the same defaults for these.
+_KL_ESTIMATORS = {name: name for name in ("k1", "k2", "k3", "abs", "k1+", "k3+", "abs+")}
+_KL_ESTIMATORS |= {"kl": "k1", "kl+": "k1+", "mse": "k2", "low_var_kl": "k3", "low_var_kl+": "k3+"}
+# verl and strop have the same defaults for these.
 _NUMBERS = {
     "algorithm.gamma": "discount",
     "algorithm.lam": "gae_lambda",
@@ -40,46 +43,87 @@ _NUMBERS = {
     "A.actor.entropy_coeff": "entropy_weight",
     "A.actor.loss_scale_factor": "constant_tokens",
 }
-_BY_LOSS = {
+_NUMBERS_BY_LOSS = {
     "clip_cov": {"clip_cov_ratio": "cov_share"},
     "kl_cov": {"kl_cov_ratio": "cov_share", "ppo_kl_coef": "trust_weight"},
     "dro": {"dro_beta": "trust_weight"},
 }
+_CRITIC_NUMBERS = {
+    "critic.optim.lr": "learning_rate",
+    "critic.cliprange_value": "clip",
+    "trainer.critic_warmup": "warmup_steps",
+}
+# Versions of verl keep DAPO's overlong penalty under different keys.
+_OVERLONG_PREFIXES = (
+    "reward.reward_kwargs.overlong_buffer_cfg.",
+    "reward_model.reward_kwargs.overlong_buffer_cfg.",
+    "reward_model.overlong_buffer.",
+)
+_UNLIMITED_REFILL_ROUNDS = 100
 
 
 def algorithm(keys: Keys, response_tokens: int) -> dict[str, Any]:
-    own = {"credit": _chosen(keys, "algorithm.adv_estimator", "gae", _CREDITS, "credit")}
-    if own["credit"] == "grpo" and not keys.take("algorithm.norm_adv_by_std_in_grpo", True, "algorithm.credit"):
-        own["credit"] = "dr_grpo"
-    keys.idle("only grpo reads it", "algorithm.norm_adv_by_std_in_grpo")
-    own["loss"] = _chosen(keys, "A.actor.policy_loss.loss_mode", "vanilla", _LOSSES, "loss")
-    if own["loss"] == "gspo" and "A.actor.loss_agg_mode" in keys:
-        own["aggregation"] = _chosen(keys, "A.actor.loss_agg_mode", "token-mean", _AGGREGATIONS, "aggregation")
-    elif own["loss"] in ("gspo", "sapo", "geo_mean"):
-        keys.idle(f"verl ignores it with {own['loss']}", "A.actor.loss_agg_mode")
-    elif (mean := _chosen(keys, "A.actor.loss_agg_mode", "token-mean", _AGGREGATIONS, "aggregation")) != "token_mean":
-        own["aggregation"] = mean
-    keys.idle("verl reads clip_ratio_low and clip_ratio_high in its place", "A.actor.clip_ratio")
-    numbers = _NUMBERS | {f"A.actor.policy_loss.{key}": name for key, name in _BY_LOSS.get(own["loss"], {}).items()}
-    for key, name in numbers.items():
-        if key in keys and applies(name, own):
-            own[name] = keys.take(key, 0.0, f"algorithm.{name}")
-        keys.idle("this algorithm does not read it", key)
-    if own["credit"] == "gdpo":
-        parts = keys.take("algorithm.gdpo_reward_keys", [], "algorithm.parts")
-        own["parts"] = dict(
-            zip(parts, keys.take("algorithm.gdpo_reward_weights", [1] * 99, "algorithm.parts"), strict=False)
-        )
-    own |= _critic(keys, own["credit"] == "gae") | _kl(keys) | _shaping(keys, response_tokens) | _correction(keys)
-    defaults = AlgorithmSettings()
-    own = {name: value for name, value in own.items() if value != getattr(defaults, name)}
-    return {"use": "ppo" if own.get("credit") == "gae" and own.pop("credit") else "grpo"} | own
+    """Return the recipe's `algorithm`, without values that are its defaults, and note in `keys` what became of each."""
+    section: dict[str, Any] = {"advantage": _advantage(keys)}
+    section["loss"] = _choice(keys, "A.actor.policy_loss.loss_mode", "vanilla", _LOSSES, "loss")
+    section |= _aggregation(keys, section["loss"])
+    section |= _numbers(keys, section)
+    if applies("parts", section):
+        names = keys.take("algorithm.gdpo_reward_keys", [], "algorithm.parts")
+        weights = keys.take("algorithm.gdpo_reward_weights", [1] * len(names), "algorithm.parts")
+        section["parts"] = dict(zip(names, weights, strict=False))
+    section |= _critic(keys, ESTIMATORS[section["advantage"]].needs_critic)
+    section |= _kl(keys)
+    section |= _dynamic_sampling(keys)
+    section |= _overlong_penalty(keys, response_tokens)
+    section |= _importance_sampling(keys)
+
+    preset = "ppo" if section["advantage"] == _ADVANTAGES["gae"] else "grpo"
+    defaults = AlgorithmSettings(use=preset)
+    if section["advantage"] == defaults.resolved().advantage:
+        del section["advantage"]  # the preset says it
+    return {"use": preset} | {name: value for name, value in section.items() if value != getattr(defaults, name)}
 
 
-def _chosen(keys: Keys, key: str, default: str, choices: dict[str, str], name: str) -> Any:
-    if (value := str(keys.take(key, default, f"algorithm.{name}"))) not in choices:
+def _choice(keys: Keys, key: str, default: str, choices: dict[str, str], name: str) -> str:
+    """Return strop's word for the value of one of verl's keys, which becomes `algorithm.<name>`."""
+    value = str(keys.take(key, default, f"algorithm.{name}"))
+    if value not in choices:
         keys.lacking(f"strop has no such {name}, and would use {choices[default]}", key)
-    return choices.get(value, choices[default])
+        return choices[default]
+    return choices[value]
+
+
+def _advantage(keys: Keys) -> str:
+    advantage = _choice(keys, "algorithm.adv_estimator", "gae", _ADVANTAGES, "advantage")
+    if advantage == "grpo" and not keys.take("algorithm.norm_adv_by_std_in_grpo", True, "algorithm.advantage"):
+        advantage = "dr_grpo"
+    keys.idle("only grpo reads it", "algorithm.norm_adv_by_std_in_grpo")
+    return advantage
+
+
+def _aggregation(keys: Keys, loss: str) -> dict[str, Any]:
+    key = "A.actor.loss_agg_mode"
+    if loss == "gspo" and key in keys:
+        return {"aggregation": _choice(keys, key, "token-mean", _AGGREGATIONS, "aggregation")}
+    if loss in ("gspo", "sapo", "geo_mean"):
+        keys.idle(f"verl ignores it with {loss}", key)
+        return {}
+    aggregation = _choice(keys, key, "token-mean", _AGGREGATIONS, "aggregation")
+    return {} if aggregation == "token_mean" else {"aggregation": aggregation}
+
+
+def _numbers(keys: Keys, section: dict[str, Any]) -> dict[str, Any]:
+    """verl ignores a number that the chosen estimator or loss does not read, where strop would refuse it."""
+    keys.idle("verl reads clip_ratio_low and clip_ratio_high in its place", "A.actor.clip_ratio")
+    of_loss = _NUMBERS_BY_LOSS.get(section["loss"], {})
+    names = _NUMBERS | {f"A.actor.policy_loss.{key}": name for key, name in of_loss.items()}
+    numbers = {}
+    for key, name in names.items():
+        if key in keys and applies(name, section):
+            numbers[name] = keys.take(key, 0.0, f"algorithm.{name}")
+        keys.idle("this algorithm does not read it", key)
+    return numbers
 
 
 def _critic(keys: Keys, has_critic: bool) -> dict[str, Any]:
@@ -88,66 +132,91 @@ def _critic(keys: Keys, has_critic: bool) -> dict[str, Any]:
         return {}
     if keys.peek("critic.model.path") in (None, keys.peek("A.model.path")):
         keys.idle("the critic starts as the policy", "critic.model.path")
-    names = {
-        "critic.optim.lr": "learning_rate",
-        "critic.cliprange_value": "clip",
-        "trainer.critic_warmup": "warmup_steps",
-    }
-    own = {name: keys.take(key, 0.0, f"algorithm.critic.{name}") for key, name in names.items() if key in keys}
-    return {"critic": own} if own else {}
+    critic = {}
+    for key, name in _CRITIC_NUMBERS.items():
+        if key in keys:
+            critic[name] = keys.take(key, 0.0, f"algorithm.critic.{name}")
+    return {"critic": critic} if critic else {}
 
 
 def _kl(keys: Keys) -> dict[str, Any]:
-    in_loss = keys.take("A.actor.use_kl_loss", False, "algorithm.kl_weight") and keys.peek("A.actor.kl_loss_coef", 1e-3)
-    in_reward = keys.take("algorithm.use_kl_in_reward", False, "algorithm.kl_in")
-    in_reward, own = in_reward and keys.peek("algorithm.kl_ctrl.kl_coef", 1e-3), {}
-    if in_loss:
-        own["kl_weight"] = keys.take("A.actor.kl_loss_coef", 1e-3, "algorithm.kl_weight")
-        if (estimator := _chosen(keys, "A.actor.kl_loss_type", "low_var_kl", _ESTIMATORS, "kl_estimator")) == "k1":
-            keys.lacking("in a loss its gradient is only noise, so strop would use k1+", "A.actor.kl_loss_type")
-        own |= {} if estimator == "k3" else {"kl_estimator": "k1+" if estimator == "k1" else estimator}
-        if in_reward:
+    wants_loss = keys.take("A.actor.use_kl_loss", False, "algorithm.kl_weight")
+    is_in_loss = wants_loss and keys.peek("A.actor.kl_loss_coef", 1e-3) != 0
+    wants_reward = keys.take("algorithm.use_kl_in_reward", False, "algorithm.kl_in")
+    is_in_reward = wants_reward and keys.peek("algorithm.kl_ctrl.kl_coef", 1e-3) != 0
+    section = {}
+    if is_in_loss:
+        section = _kl_in_loss(keys)
+        if is_in_reward:
             keys.lacking("the KL goes into the loss or the reward, and not both", "algorithm.use_kl_in_reward")
-    elif in_reward:
-        own = {"kl_in": "reward", "kl_weight": keys.take("algorithm.kl_ctrl.kl_coef", 1e-3, "algorithm.kl_weight")}
-        own["kl_estimator"] = _chosen(keys, "algorithm.kl_penalty", "kl", _ESTIMATORS, "kl_estimator")
-        if keys.take("algorithm.kl_ctrl.type", "fixed", "algorithm.kl_target") == "adaptive":
-            own["kl_target"] = keys.take("algorithm.kl_ctrl.target_kl", 0.1, "algorithm.kl_target")
-            own["kl_horizon_episodes"] = keys.take("algorithm.kl_ctrl.horizon", 10_000, "algorithm.kl_horizon_episodes")
+    elif is_in_reward:
+        section = _kl_in_reward(keys)
     keys.idle("this KL is off", *keys.under("A.actor.kl_loss_"), *keys.under("algorithm.kl_"))
-    return own
+    return section
 
 
-def _shaping(keys: Keys, response_tokens: int) -> dict[str, Any]:
-    own: dict[str, Any] = {}
+def _kl_in_loss(keys: Keys) -> dict[str, Any]:
+    section = {"kl_weight": keys.take("A.actor.kl_loss_coef", 1e-3, "algorithm.kl_weight")}
+    estimator = _choice(keys, "A.actor.kl_loss_type", "low_var_kl", _KL_ESTIMATORS, "kl_estimator")
+    if estimator == "k1":
+        keys.lacking("in a loss its gradient is only noise, so strop would use k1+", "A.actor.kl_loss_type")
+        estimator = "k1+"
+    if estimator != "k3":
+        section["kl_estimator"] = estimator
+    return section
+
+
+def _kl_in_reward(keys: Keys) -> dict[str, Any]:
+    section = {
+        "kl_in": "reward",
+        "kl_weight": keys.take("algorithm.kl_ctrl.kl_coef", 1e-3, "algorithm.kl_weight"),
+        "kl_estimator": _choice(keys, "algorithm.kl_penalty", "kl", _KL_ESTIMATORS, "kl_estimator"),
+    }
+    if keys.take("algorithm.kl_ctrl.type", "fixed", "algorithm.kl_target") == "adaptive":
+        section["kl_target"] = keys.take("algorithm.kl_ctrl.target_kl", 0.1, "algorithm.kl_target")
+        section["kl_horizon_episodes"] = keys.take("algorithm.kl_ctrl.horizon", 10_000, "algorithm.kl_horizon_episodes")
+    return section
+
+
+def _dynamic_sampling(keys: Keys) -> dict[str, Any]:
+    section = {}
     if keys.take("algorithm.filter_groups.enable", False, "algorithm.refill_rounds"):
+        # verl counts a step's first batch too, and takes 0 for no limit.
         batches = keys.take("algorithm.filter_groups.max_num_gen_batches", 0, "algorithm.refill_rounds")
-        own["refill_rounds"] = max(batches - 1, 1) if batches > 0 else 100
-    keys.idle("a group with one reward for all is replaced by one new task", *keys.under("algorithm.filter_groups."))
+        section["refill_rounds"] = max(batches - 1, 1) if batches > 0 else _UNLIMITED_REFILL_ROUNDS
+    keys.idle("a zero-variance group is replaced by one new task", *keys.under("algorithm.filter_groups."))
     keys.idle("a step asks for as many tasks as it lacks", "data.gen_batch_size")
+    return section
+
+
+def _overlong_penalty(keys: Keys, response_tokens: int) -> dict[str, Any]:
+    section = {}
     manager = keys.peek(keys.first("reward.reward_manager.name", "reward_model.reward_manager"))
-    homes = "reward.reward_kwargs.overlong_buffer_cfg.", "reward_model.reward_kwargs.overlong_buffer_cfg."
-    for home in (*homes, "reward_model.overlong_buffer."):
-        if manager == "dapo" and keys.take(f"{home}enable", False, "algorithm.overlong_penalty"):
-            own["overlong_penalty"] = keys.take(f"{home}penalty_factor", 1.0, "algorithm.overlong_penalty")
-            own["overlong_share"] = keys.take(f"{home}len", 0, "algorithm.overlong_share") / response_tokens
-        keys.idle("only the manager dapo has this penalty, and strop always logs it", *keys.under(home))
+    for prefix in _OVERLONG_PREFIXES:
+        if manager == "dapo" and keys.take(f"{prefix}enable", False, "algorithm.overlong_penalty"):
+            section["overlong_penalty"] = keys.take(f"{prefix}penalty_factor", 1.0, "algorithm.overlong_penalty")
+            section["overlong_share"] = keys.take(f"{prefix}len", 0, "algorithm.overlong_share") / response_tokens
+        keys.idle("only the manager dapo has this penalty, and strop always logs it", *keys.under(prefix))
     for key in ("reward.reward_kwargs.max_resp_len", "reward_model.reward_kwargs.max_resp_len"):
-        keys.only(key, response_tokens, "the penalty ends at the response's own limit", "overlong_penalty" in own)
-    return own
+        keys.only(key, response_tokens, "the penalty ends at the response's own limit", matters=bool(section))
+    return section
 
 
-def _correction(keys: Keys) -> dict[str, Any]:
-    home = "algorithm.rollout_correction."
-    keys.only(f"{home}rollout_is_batch_normalize", False, "weights are not normalized")
-    if keys.take(f"{home}bypass_mode", False, "algorithm.correction"):
-        keys.only(f"{home}loss_type", "ppo_clip", "bypass works through a loss's ratio")
-        keys.idle("bypass weighs nothing", f"{home}rollout_is", f"{home}rollout_is_threshold")
-        return {"correction": "bypass"}
-    if not (level := keys.take(f"{home}rollout_is", None, "algorithm.correction")):
-        keys.idle("no correction is on", f"{home}rollout_is_threshold", f"{home}loss_type")
+def _importance_sampling(keys: Keys) -> dict[str, Any]:
+    prefix = "algorithm.rollout_correction."
+    threshold_key = f"{prefix}rollout_is_threshold"
+    keys.only(f"{prefix}rollout_is_batch_normalize", False, "weights are not normalized")
+    if keys.take(f"{prefix}bypass_mode", False, "algorithm.importance_sampling"):
+        keys.only(f"{prefix}loss_type", "ppo_clip", "bypass works through a loss's ratio")
+        keys.idle("bypass weighs nothing", f"{prefix}rollout_is", threshold_key)
+        return {"importance_sampling": "bypass"}
+    level = keys.take(f"{prefix}rollout_is", None, "algorithm.importance_sampling")
+    if not level:
+        keys.idle("importance sampling is off", threshold_key, f"{prefix}loss_type")
         return {}
-    if not isinstance(cap := keys.peek(key := f"{home}rollout_is_threshold") or 2.0, str):
-        return {"correction": level, "correction_cap": keys.take(key, cap, "algorithm.correction_cap")}
-    keys.lacking("for bounds on both sides, see `algorithm.reject`", key)
-    return {"correction": level}
+    threshold = keys.peek(threshold_key) or 2.0
+    if isinstance(threshold, str):  # such as "0.5_5"
+        keys.lacking("for bounds on both sides, see `algorithm.reject`", threshold_key)
+        return {"importance_sampling": level}
+    cap = keys.take(threshold_key, threshold, "algorithm.importance_sampling_cap")
+    return {"importance_sampling": level, "importance_sampling_cap": cap}

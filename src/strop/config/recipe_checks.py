@@ -1,0 +1,150 @@
+"""Checks that a recipe's sections go together, and that no section makes a key of another one useless.
+
+Each section checks its own keys. What takes the model, the data or the user's code to find out is left to `resolve`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
+
+from strop.config.cluster import ClusterSettings
+from strop.settings import refuse_unused
+
+if TYPE_CHECKING:
+    from strop.config.recipe import Recipe
+
+_SINGLE_DEVICE_LEARNER_KEYS = {"micro_batch_tokens", "activation_checkpointing", "offload"}
+
+
+def check_recipe(recipe: Recipe) -> None:
+    """Raise a ValueError for the first mistake that involves more than one section."""
+    recipe.algorithm.check_rollout(recipe.samples_per_task, recipe.rollout.max_lag)
+    _check_rewards(recipe)
+    _check_training(recipe)
+    if recipe.algorithm.needs.sampling:
+        _check_sampled_data(recipe)
+    else:
+        _check_supervised(recipe)
+    _check_samplers(recipe)
+    if recipe.cluster:
+        _check_cluster(recipe, recipe.cluster)
+    else:
+        _check_single_device(recipe)
+    _check_agent(recipe)
+
+
+def _check_rewards(recipe: Recipe) -> None:
+    needs = recipe.algorithm.needs
+    if not recipe.reward and needs.reward:
+        raise ValueError("reward: this key is required, except with `algorithm: sft` or `algorithm: distill`")
+    if not recipe.reward and recipe.data.eval and needs.sampling:
+        raise ValueError("`data.eval` needs a `reward` to grade by. Distillation only reports it")
+    if needs.greedy_baseline and any(reward.per == "group" for reward in recipe.reward):
+        estimator = recipe.algorithm.resolved().advantage
+        raise ValueError(f"{estimator} grades its greedy episode alone, which a reward with `per: group` cannot do")
+    if recipe.algorithm.parts and any(reward.weight != 1 for reward in recipe.reward):
+        refuse_unused(["reward.weight"], "here: the advantage estimator takes its weights from algorithm.parts")
+
+
+def _check_training(recipe: Recipe) -> None:
+    episodes = recipe.train.tasks_per_step * recipe.samples_per_task
+    if recipe.train.updates_per_step > episodes:
+        raise ValueError(f"train.updates_per_step is more than a step's {episodes} episodes")
+    # An agent of the user's own, and the rows of supervised training, may bring their own tools.
+    can_call_tools = recipe.tools or not recipe.agent.is_built_in or not recipe.algorithm.needs.sampling
+    if recipe.tool_format != "auto" and not can_call_tools:
+        refuse_unused(["tool_format"], "while there are no tools. Add `tools`, or set tool_format=auto")
+    if not recipe.data.eval:
+        refuse_unused(_under("eval", recipe.eval.changed()), "while `data.eval` names nothing to evaluate on")
+    if not any(teacher.name for teacher in recipe.algorithm.teacher):
+        refuse_unused(_under("data", recipe.data.changed() & {"teacher_field"}), "unless teachers have a `name`")
+
+
+def _check_sampled_data(recipe: Recipe) -> None:
+    data = recipe.data
+    conversation_keys = data.changed() & {"messages_field", "thinking_field"}
+    refuse_unused(_under("data", conversation_keys), "on this algorithm. It is for `strop sft`")
+    if any(source.kind == "run" for source in (*data.train, *data.eval)):
+        raise ValueError("data: the episodes of a run are data for `strop sft`")
+
+
+def _check_supervised(recipe: Recipe) -> None:
+    if recipe.reward and not recipe.data.eval:
+        raise ValueError("in supervised training a reward only grades `data.eval`, which is not set")
+    unused = _under("rollout", recipe.rollout.changed() & {"samples_per_task", "max_lag"})
+    if recipe.train.max_logprob_gap:
+        unused.append("train.max_logprob_gap")
+    if not recipe.plays:
+        unused += _under("rollout", recipe.rollout.changed() - {"max_context_tokens"})
+        unused += _under("eval", recipe.eval.changed() - {"every_steps", "max_tasks"})
+        is_set = {
+            "data.max_prompt_tokens": recipe.data.max_prompt_tokens,
+            "agent": recipe.agent.changed(),
+            "user": recipe.user,
+            "sampler": recipe.sampler.use != "embedded",
+        }
+        unused += [key for key in is_set if is_set[key]]
+    refuse_unused(unused, "on this supervised run")
+
+
+def _check_samplers(recipe: Recipe) -> None:
+    for scorer in recipe.scorers:
+        if scorer.model not in _frozen_models(recipe):
+            raise ValueError(f"scorers: {scorer.model} is neither a teacher nor the reference of `algorithm.kl_weight`")
+    if "weight_sync" in recipe.sampler.changed() and recipe.samples_in_process:
+        refuse_unused(["sampler.weight_sync"], "here: the sampler reads the learner's own tensors")
+
+
+def _check_single_device(recipe: Recipe) -> None:
+    changed = recipe.learner.changed()
+    if "use" in changed:
+        raise ValueError(f"learner: {recipe.learner.use} runs on ranks. Set cluster.learners, or learner=native")
+    unused = _under("learner", changed - _SINGLE_DEVICE_LEARNER_KEYS)
+    refuse_unused(unused, "without `cluster`. For one rank, add `cluster: {}`")
+
+
+def _check_cluster(recipe: Recipe, cluster: ClusterSettings) -> None:
+    learner, sampler = recipe.learner, recipe.sampler
+    if cluster.learners % (learner.shard_ranks or 1):
+        raise ValueError("learner.shard_ranks must divide cluster.learners")
+    if cluster.learners % learner.max_context_ranks or learner.max_context_ranks.bit_count() > 1:
+        raise ValueError("learner.max_context_ranks must be a power of two that divides cluster.learners")
+    if recipe.device not in ("auto", "cuda", "cpu"):
+        raise ValueError("on a cluster, Ray chooses the GPUs. Set `device` to auto, cuda or cpu")
+    starts_samplers = recipe.plays and not sampler.is_running
+    if starts_samplers and cluster.colocate is False and not cluster.samplers:
+        raise ValueError("nothing would sample: set cluster.samplers, or cluster.colocate")
+
+    has_effect = {
+        "samplers": starts_samplers,
+        "colocate": starts_samplers,
+        "gpus_per_sampler": cluster.samplers and sampler.use != "embedded",
+        "release_communicators": cluster.samplers and sampler.use == "embedded",
+        "scorers": _frozen_models(recipe) - {scorer.model for scorer in recipe.scorers},
+        "agents": recipe.plays,
+        "tools": recipe.plays and recipe.tools,
+        "rewards": recipe.reward,
+    }
+    unused = [key for key in cluster.changed() if not has_effect.get(key, True)]
+    refuse_unused(_under("cluster", unused), "on this recipe")
+
+
+def _check_agent(recipe: Recipe) -> None:
+    is_outside = recipe.agent.use == "outside"
+    if recipe.has_reported_reward and not is_outside:
+        raise ValueError("the reward `reported` is for `agent: outside`")
+    if is_outside and recipe.cluster and recipe.cluster.agents:
+        raise ValueError("outside agents need one gateway, so remove cluster.agents")
+
+
+def _frozen_models(recipe: Recipe) -> set[str]:
+    """Return the paths of the teachers and of the reference."""
+    paths = {teacher.path for teacher in recipe.algorithm.teacher}
+    if recipe.algorithm.needs.reference:
+        paths.add(recipe.model.path)
+    return paths
+
+
+def _under(section: str, keys: Iterable[str]) -> list[str]:
+    return [f"{section}.{key}" for key in keys]

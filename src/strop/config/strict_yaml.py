@@ -1,0 +1,51 @@
+"""YAML as recipes are read: a repeated key is an error, `1e-6` is a number, and a key can be traced to its line."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from strop.errors import InputError, shorten
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = []
+        for key, _ in node.value:
+            if key.value in seen:  # YAML would silently keep the last
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} appears twice", problem_mark=key.start_mark)
+            seen.append(key.value)
+        return super().construct_mapping(node, deep)
+
+
+# YAML 1.1 reads 1e-6 as text, and a date as something that is no JSON value.
+_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def parse(text: str | bytes, name: str) -> tuple[Any, yaml.Node | None]:
+    """Return the value of a file's bytes or of an override's text, and its syntax tree. Errors begin with `name`."""
+    try:
+        return yaml.load(text, _Loader), yaml.compose(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        is_file = isinstance(text, bytes)
+        line = f" line {error.problem_mark.line + 1}" if error.problem_mark and is_file else ""
+        raise InputError(f"{name}{line}: not valid YAML ({error.problem})") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise InputError(f"{name}: not valid YAML in UTF-8 ({shorten(str(error).splitlines()[0])})") from None
+
+
+def line_of(node: yaml.Node | None, keys: Sequence[Any]) -> int:
+    """Return the line, from 1, of the innermost of these nested keys and list indexes that the syntax tree has."""
+    line = 0
+    for key in keys:
+        if isinstance(node, yaml.MappingNode):
+            for key_node, value_node in node.value:
+                if key_node.value == key:
+                    line, node = key_node.start_mark.line, value_node
+                    break
+        elif isinstance(node, yaml.SequenceNode) and isinstance(key, int) and key < len(node.value):
+            node = node.value[key]
+            line = node.start_mark.line
+    return line + 1

@@ -118,6 +118,13 @@ def test_losses_and_their_gradients_match_verl(name):
     torch.testing.assert_close(logprob.grad, masked(VERL["losses"][name]["grad"]), atol=1e-5, rtol=0)
 
 
+def test_each_loss_has_its_default_aggregation():
+    defaults = {name: AlgorithmSettings(loss=name).resolved().aggregation for name in LOSSES}
+    by_episode = dict.fromkeys(("gspo", "sapo", "geo_mean"), "episode_mean")
+    assert by_episode.items() <= defaults.items() and defaults["clip"] == "token_mean"
+    assert AlgorithmSettings(use="gspo").resolved().aggregation == "episode_mean"
+
+
 @pytest.mark.parametrize("name", VERL["kl"])
 def test_kl_estimators_match_verl_and_a_plus_has_the_gradient_of_k2(name):
     logprob, reference = masked(INPUTS["logprob"]).requires_grad_(), masked(INPUTS["ref_logprob"])

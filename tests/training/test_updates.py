@@ -118,6 +118,11 @@ def test_a_tied_group_is_not_skipped_if_another_term_has_a_gradient(model_folder
     assert update(model_folder(), [[1, 1]], algorithm=term)["grad_norm"] > 0
 
 
+@pytest.mark.parametrize("loss", ["dro", "kl_cov", "clip_cov"])
+def test_a_tied_group_is_not_skipped_by_a_loss_that_needs_all_episodes(model_folder, loss):
+    assert update(model_folder(), [[1, 1]], algorithm={"loss": loss})["tokens/computed"] > 0
+
+
 def test_later_updates_compare_with_the_weights_that_the_step_began_with(model_folder):
     once = update(model_folder(), [[1, 0], [1, 0]])
     assert (once["loss"], once["drift"]) == pytest.approx((0, 0), abs=1e-6)

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM
 
 import strop
 from strop.errors import InputError
+from strop.learning.backend import Job
 from strop.learning.learner import Batch, LearnerSettings
-from strop.learning.rank import Job
 from strop.learning.registry import find_backend
 from strop.models.loading import files
 from strop.models.memory.footprint import Footprint
@@ -97,7 +97,8 @@ def test_a_tiny_model_learns_to_ask_a_tool_and_its_export_has_equal_logits(
     monkeypatch.setattr(Updater, "save", noting_logprobs)
     lines = metrics(run := strop.train(secrets(use, options, **model)))
     right = [line["reward_parts/right"] for line in lines]
-    print(f"right: {right[0]:.2f} to {right[-1]:.2f}; largest gap {max(each['logprob_gap/max'] for each in lines):.0e}")
+    mismatch = max(line["logprob_gap/max"] for line in lines)
+    print(f"right: {right[0]:.2f} to {right[-1]:.2f}; largest mismatch {mismatch:.0e}")
     assert right[0] < 0.2 and right[-1] > 0.8 and lines[-1]["turns/mean"] > 1.8
     assert all(line["logprob_gap/max"] < 1e-3 for line in lines)
     subprocess.run([sys.executable, "-m", "strop", "export", run, tmp_path / "export"], check=True)

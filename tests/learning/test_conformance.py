@@ -1,4 +1,4 @@
-"""What every learner must do, seen only through the seam and its files, against stock transformers and torch's AdamW.
+"""What every learner must do, seen through its interface and files, against stock transformers and torch's AdamW.
 
 One device runs with the other tests, and FSDP2 with `-m cluster`. Each other back end runs in its own environment, as
 tests/engines/backends.sh says. CI leaves out the `slow` layouts, and those of more than two ranks.

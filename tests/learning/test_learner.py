@@ -1,3 +1,5 @@
+"""Packing, the learner for one device, and its optimizer."""
+
 import asyncio
 import functools
 import math
@@ -45,7 +47,7 @@ def test_packing_gives_every_sampled_token_its_own_context_exactly_once(batch, b
         contexts = [micro.ids[path].tolist() for path in paths]
         assert len(set(map(tuple, contexts))) == len(micro.ids), "a token is computed twice in one pass"
         assert len(micro.ids) <= max(budget, *map(len, contexts))
-        for row, target, place in zip(micro.rows, micro.targets, micro.places, strict=True):
+        for row, target, place in zip(micro.rows, micro.targets, micro.token_indices, strict=True):
             assert place not in found
             found[place] = contexts[row], target
     assert [found[place] for place in range(len(found))] == expected

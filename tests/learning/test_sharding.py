@@ -13,7 +13,7 @@ from support.trees import MIXED, batch_of, episode
 from transformers import AutoModelForCausalLM
 
 from strop.episodes.episode import Episode, Segment
-from strop.learning.balance import deal
+from strop.learning.balance import assign_episodes
 from strop.learning.learner import Batch
 from strop.learning.optimizer import Adam
 from strop.models.loading import writing
@@ -64,11 +64,11 @@ def test_every_family_has_one_devices_gradient_and_loads_in_transformers(use, na
     """With vision, one rank has passes with images while the other has none."""
     model = families.load(folder := family_folder(name))
     episodes = families.play(model, folder)[1:3]
-    teams = {"max_context_ranks": 2, "micro_batch_tokens": 64} if name == "gpt-oss" else {"micro_batch_tokens": 4000}
+    layout = {"max_context_ranks": 2, "micro_batch_tokens": 64} if name == "gpt-oss" else {"micro_batch_tokens": 4000}
 
     async def main():
         settings = {"path": folder, "rope_tokens": families.CONTEXT, "vocabulary": model.vocabulary}
-        one, two = await learners(settings, use=use, bucket_mb=1, **teams)
+        one, two = await learners(settings, use=use, bucket_mb=1, **layout)
         for batch in (episodes, [episodes[0], episode(5, 1, 3, ids=200)]):
             await compare(one, two, learners.on_both, batch, steps=1, atol=2e-4)
         await two.save(tmp_path)
@@ -165,8 +165,10 @@ def test_a_model_that_is_written_in_parts_loads_in_transformers(model_folder, tm
 
 def test_ranks_get_even_shares_and_groups_stay_together_where_they_can():
     episodes = [episode(group, 2, 1 + (group * 7 + sample) % 9) for group in range(16) for sample in range(4)]
-    shares = deal(episodes, 4, 999, 1)[1]
+    shares = assign_episodes(episodes, 4, 999, 1)[1]
     loads = [sum(episodes[index].sampled_tokens for index in share) for share in shares]
     assert sorted(index for share in shares for index in share) == list(range(64)) and max(loads) < 1.1 * min(loads)
     assert sum(len({episodes[index].group for index in share}) for share in shares) <= 20
-    assert all(deal(episodes[:4], 4, 999, 1)[1]) and list(deal([episode(0, 1, 99), *MIXED], 8, 50, 8)) == [1, 8]
+    assert all(assign_episodes(episodes[:4], 4, 999, 1)[1]) and list(
+        assign_episodes([episode(0, 1, 99), *MIXED], 8, 50, 8)
+    ) == [1, 8]

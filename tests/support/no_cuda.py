@@ -9,7 +9,7 @@ import torch
 import torch.utils._device
 from torch.distributed.device_mesh import DeviceMesh
 
-from strop.learning.rank import World
+from strop.learning.world import World
 
 
 class _InOrder(contextlib.nullcontext):
@@ -72,7 +72,7 @@ def without_pinning():
     torch.Tensor.pin_memory = lambda self: self
 
 
-def world(device, meeting, number, settings):
+def world(device, rendezvous, rank, settings):
     """In place of `Device.world`, which is the first thing that a learner's worker runs."""
     install()
-    return World(meeting, number, device._device, settings)
+    return World(rendezvous, rank, device._device, settings)

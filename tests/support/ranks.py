@@ -9,11 +9,13 @@ from concurrent.futures import ProcessPoolExecutor
 import pytest
 import torch
 
+from strop.learning.backend import Job
 from strop.learning.learner import LearnerSettings
-from strop.learning.rank import Job, Rank, World
+from strop.learning.rank import Rank
 from strop.learning.registry import find_backend
 from strop.learning.sharded import ShardedLearner, WorkerGroup
 from strop.learning.single_device import SingleDeviceLearner
+from strop.learning.world import World
 from strop.models.loading import files
 from strop.models.model import Model
 from strop.models.settings import ModelSettings
@@ -24,9 +26,12 @@ from support import no_cuda, tiny
 TEMPERATURE = 0.7
 
 _parts = {}
+"""In a rank's process: what the functions below keep from one call to the next."""
 
 
 class Process:
+    """A `WorkerProcess` without Ray."""
+
     def __init__(self):
         self._executor = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
         self.close = self._executor.shutdown
@@ -49,47 +54,54 @@ def one_device(kind, model, trained, settings, adam):
 
 
 class Processes:
-    """They are kept from one learner to the next, which spares their imports."""
+    """The processes of a sharded learner. They are kept from one learner to the next, which spares their imports."""
 
     def __init__(self, count, folder):
-        self._all, self._meeting = [Process() for _ in range(count)], Rendezvous(str(folder / "store"), count, 60)
+        self._all = [Process() for _ in range(count)]
+        self._rendezvous = Rendezvous(str(folder / "store"), count, 60)
 
     async def on_all(self, function):
-        return await asyncio.gather(*(each.run(function) for each in self._all))
+        return await asyncio.gather(*(process.run(function) for process in self._all))
 
     async def learner(self, kind, model, trained, settings, adam):
         settings = LearnerSettings(**settings)
-        own = kind, model, trained, settings, adam
+        arguments = kind, model, trained, settings, adam
         ranks = await asyncio.gather(
             *(
-                Remote.create(each, "rank", _make_rank, self._meeting, number, *own)
-                for number, each in enumerate(self._all)
+                Remote.create(process, "rank", _make_rank, self._rendezvous, number, *arguments)
+                for number, process in enumerate(self._all)
             )
         )
-        places = await asyncio.gather(*(rank.call(Rank.place) for rank in ranks))
-        return ShardedLearner(WorkerGroup(self._all), ranks, places, settings.max_context_ranks)
+        infos = await asyncio.gather(*(rank.call(Rank.info) for rank in ranks))
+        return ShardedLearner(WorkerGroup(self._all), ranks, infos, settings.max_context_ranks)
 
     def close(self):
-        for each in self._all:
-            each.close()
+        for process in self._all:
+            process.close()
 
 
-def _make_rank(meeting, number, kind, model, trained, settings, adam):
+def _make_rank(rendezvous, number, kind, model, trained, settings, adam):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     torch.set_num_threads(1)
-    backend, loaded = find_backend(settings.use), load(kind, model, trained, to_shard=True)
-    backend.check(Job(settings, loaded.settings, files.load_config(model["path"]), meeting.size))
-    world = World(meeting, number, torch.device("cpu"), settings)
+    backend = find_backend(settings.use)
+    loaded = load(kind, model, trained, to_shard=True)
+    backend.check(Job(settings, loaded.settings, files.load_config(model["path"]), rendezvous.size))
+    world = World(rendezvous, number, torch.device("cpu"), settings)
     if settings.use == "torchtitan":
         no_cuda.without_pinning()
     if settings.use == "megatron":
         no_cuda.install()
         _megatrons_groups_for(str(settings.options))
-    _parts["rank"] = rank = backend(loaded, settings, adam, TEMPERATURE, world)
-    passes = _parts["passes"] = []
-    forward = rank._forward
-    rank._forward = lambda micro: passes.append(rank._degree * bool(len(micro.rows))) or forward(micro)
+    _parts["rank"] = rank = Rank(backend, loaded, settings, adam, TEMPERATURE, world)
+    _parts["passes"] = []
+    rank._shard.run_passes = functools.partial(_record_passes, rank._shard.run_passes)
     return rank
+
+
+def _record_passes(run_passes, micro_batches, scoring, context_group):
+    context_size = context_group.size() if context_group else 1
+    _parts["passes"] += [context_size if len(micro.rows) else 0 for micro in micro_batches]
+    run_passes(micro_batches, scoring, context_group)
 
 
 @functools.lru_cache(1)
@@ -115,18 +127,19 @@ def uses_flex():
 
 
 def passes():
-    """Since it was last asked: the size of the team of each, and 0 for one that only kept step."""
-    made, _parts["passes"][:] = list(_parts["passes"]), []
+    """Return the context-parallel size of each pass since the last call, or 0 for one that only kept in step."""
+    made = _parts["passes"]
+    _parts["passes"] = []
     return made
 
 
 def gradients():
     rank = _parts["rank"]
-    return {name: rank._parameters[name].grad.full_tensor() for name in rank._trained}
+    return {name: rank._shard._parameters[name].grad.full_tensor() for name in rank._trained_names}
 
 
 def colocated_parameters():
-    """Those of a replica beside this rank, which starts with the weights that the model's files have."""
+    """Return the parameters of a replica beside this rank, which starts with the weights in the model's files."""
     if "replica" not in _parts:
         _parts["replica"] = Model(_parts["rank"]._model.settings, torch.device("cpu"), tiny.VOCABULARY)
     return _parts["replica"].named_parameters()

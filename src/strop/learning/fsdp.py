@@ -1,159 +1,146 @@
-"""Ranks under FSDP2: our own, and the base of back ends that lay transformers' model out with it in their way."""
+"""The FSDP2 back end. `native`, VeOmni, Automodel and TorchTitan are all this one, each with its own sharding plan."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
-from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
-from strop.errors import InputError
+from strop.learning.backend import Job, ModelShard, RankContext
 from strop.learning.gathering import ABSENT
-from strop.learning.learner import Batch, Loss, Output
-from strop.learning.optimizer import Adam, Optimizer
-from strop.learning.packing import MicroBatch
-from strop.learning.rank import IDLE, Job, Rank
-from strop.models.attention.context import Sliced
+from strop.learning.learner import Batch, LearnerSettings
+from strop.learning.optimizer import Optimizer
+from strop.learning.packing import IDLE, MicroBatch
+from strop.learning.scoring import Scoring
+from strop.learning.sharding_plan import ShardingPlan, WrappedModel, local_slices
+from strop.models.memory.footprint import Footprint
 
 
-class Root(nn.Module):
-    """The outermost unit. Its own weights stay whole between forward and backward, so the head can run in chunks."""
+@dataclass(frozen=True)
+class Fsdp2Backend:
+    """A `Backend` that trains transformers' own model under FSDP2, wrapped in units as its plan says."""
 
-    def __init__(self, parts: Sequence[nn.Module]) -> None:
-        super().__init__()
-        self.parts = nn.ModuleList(parts)
+    plan: ShardingPlan
 
-    @staticmethod
-    def forward(work: Callable[[], Tensor]) -> Tensor:
-        return work().clone()  # FSDP warns of a view
+    def check(self, job: Job) -> None:
+        self.plan.check(job)
+
+    def bytes_held(self, job: Job, footprint: Footprint) -> int:
+        total = footprint.training_state
+        if self.plan.keeps_frozen_in_fp32:
+            frozen = footprint.parameters - footprint.trained
+            total += frozen * (torch.float32.itemsize - footprint.weights // footprint.parameters)
+        return total // (job.settings.shard_ranks or job.ranks)
+
+    def takes_fast_paths(self, settings: LearnerSettings) -> bool:
+        return self._tensor_parallel_size(settings) == 1
+
+    def shard(self, context: RankContext) -> ModelShard:
+        data_parallel_rank = dist.get_rank() // self._tensor_parallel_size(context.settings)
+        return Fsdp2Shard(context, self.plan.wrap(context), data_parallel_rank)
+
+    def _tensor_parallel_size(self, settings: LearnerSettings) -> int:
+        option = self.plan.tensor_parallel_option
+        return int(settings.options.get(option, 1)) if option else 1
 
 
-class FsdpRank(Rank):
-    @classmethod
-    def check(cls, job: Job) -> None:
-        if job.settings.options:
-            raise InputError("learner.options are for another back end than `native`. Clear them: learner.options=null")
+class Fsdp2Shard:
+    """A `ModelShard` under FSDP2. The local shards of the trained parameters are the master weights."""
 
-    def _build(self, adam: Adam) -> None:
-        model, self._seat = self._model, dist.get_rank()
-        self._root = self._shard()
-        self._units: list[Any] = [each for each in self._root.modules() if isinstance(each, FSDPModule)]
-        for unit in self._units:  # the loss is divided already
+    def __init__(self, context: RankContext, wrapped: WrappedModel, data_parallel_rank: int) -> None:
+        self.data_parallel_rank = data_parallel_rank
+        self.copy_group = wrapped.copy_group
+        self._wrapped = wrapped
+        self._passes = context.passes
+        self._trained_names = context.trained_names
+        self._world_size = context.world.size
+
+        self._units: list[Any] = [module for module in wrapped.root.modules() if isinstance(module, FSDPModule)]
+        for unit in self._units:  # gradients are summed, since the loss is divided already
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-        for module in self._root.modules():
+        for module in wrapped.root.modules():
             for name, buffer in module.named_buffers(recurse=False):
-                setattr(module, name, buffer.to(model.device))
-        sharded: dict[str, Any] = model.named_parameters()
-        self._parameters = sharded
-        """The sharded ones. In a pass, the model's own are whole."""
-        self._compute(Batch([]), [IDLE], dict, backward=False)  # FSDP settles where its shards are in the first pass
+                setattr(module, name, buffer.to(context.model.device))
+
+        self._parameters = cast(dict[str, Any], context.model.named_parameters())
+        """The sharded parameters, as DTensors. During a pass, the model has whole ones in their place."""
+        # FSDP settles where its shards are in the first pass, so one must run before the optimizer refers to them.
+        self._passes.compute(Batch([]), [IDLE], dict, False, partial(self.run_passes, context_group=None))
         with torch.no_grad():
-            self._shards = {name: each.to_local().detach() for name, each in self._parameters.items()}
-        masters: Any = {self._shards[name]: self._shards[name] for name in self._trained}
-        self._optimizer = Optimizer(self._shards, masters, adam, self._whole_norm)
-
-    def _shard(self) -> nn.Module:
-        """Returns the outermost unit. The model comes to the device a layer at a time, and is never whole there."""
-        model, mesh = self._model, self._mesh()
-        self._group = mesh.get_group("dp_shard")
-        options: dict[str, Any] = {"mesh": mesh, "mp_policy": self._precision, "offload_policy": self._offload}
-        root = Root(model.modules())
-        # Not a vision tower's layers, which ranks run a different number of times.
-        for unit in (*model.decoder_layers, root):
-            for parameter in unit.parameters():
-                if type(parameter) is nn.Parameter:  # and not yet sharded
-                    parameter.data = parameter.data.to(self._stored_dtype(parameter))
-            fully_shard(unit, reshard_after_forward=unit is not root, **options)
-        return root
-
-    def _mesh(self) -> DeviceMesh:
-        shape = self._copies, self._world.size // self._copies
-        mesh = init_device_mesh(self._model.device.type, shape, mesh_dim_names=("dp_replicate", "dp_shard"))
-        return mesh if self._copies > 1 else mesh["dp_shard"]
+            self._local = {name: parameter.to_local().detach() for name, parameter in self._parameters.items()}
+        masters: Any = {self._local[name]: self._local[name] for name in self._trained_names}
+        self._optimizer = Optimizer(self._local, masters, context.adam, self._global_norm)
 
     @property
-    def _copies(self) -> int:
-        return self._world.size // (self._settings.shard_ranks or self._world.size)
-
-    @property
-    def _precision(self) -> MixedPrecisionPolicy:
-        return MixedPrecisionPolicy(self._model.dtype, torch.float32, cast_forward_inputs=False)
-
-    @property
-    def _offload(self) -> OffloadPolicy:
-        pins = self._model.device.type == "cuda"
-        return CPUOffloadPolicy(pin_memory=pins) if self._settings.offload else OffloadPolicy()
-
-    def _stored_dtype(self, parameter: Tensor) -> torch.dtype:
-        return torch.float32 if parameter.requires_grad else self._model.dtype
-
-    def _compute(self, batch: Batch, micro_batches: Sequence[MicroBatch], loss: Loss, backward: bool) -> Output:
-        output = super()._compute(batch, micro_batches, loss, backward)
-        for unit in self._units:  # some stay whole until a backward pass
-            unit.reshard()
-        return output
-
-    def _inside_root(self, work: Callable[[], Tensor]) -> Tensor:
-        return self._root(work)  # type: ignore[no-any-return]
-
-    def _forward(self, micro: MicroBatch) -> tuple[Tensor, MicroBatch]:
-        model = self._model
-        if self._degree == 1 or micro is IDLE:
-            return self._inside_root(lambda: self.hidden(micro)), micro
-        layout = Sliced(whole := self._layout(micro, self._degree), self._world.teams[self._degree])
-        length = len(whole.positions) + layout.padding
-        ids = np.pad(micro.ids, (0, length - len(micro.ids)))[layout.rows]
-        recompute, routing = self._recomputes(len(ids)), self._routing(micro.experts, length, layout.rows)
-        here = (layout.rows.start <= micro.rows) & (micro.rows < layout.rows.stop)
-        own = replace(
-            micro, rows=micro.rows[here] - layout.rows.start, targets=micro.targets[here], places=micro.places[here]
-        )
-        return self._inside_root(lambda: model.hidden(ids, layout, recompute, routing)), own
-
-    def step(self, learning_rate: float) -> float:
-        for name in self._trained:
-            parameter = self._parameters[name]
-            if parameter.grad is not None:
-                self._shards[name].grad, parameter.grad = parameter.grad.to_local(), None
-        return self._optimizer.step(learning_rate)
-
-    def _whole_norm(self, own: Tensor) -> Tensor:
-        """All ranks get the same, so they clip alike, and agree on skipping an update."""
-        shares = torch.tensor([_parts(self._parameters[name]) / self._world.size for name in self._trained])
-        dist.all_reduce(squares := (own.cpu().double().square() * shares).sum())
-        return squares.sqrt().float().to(own.device)
-
-    def _held(self, name: str, moment: str | None = None) -> tuple[int, Tensor]:
-        shard = self._optimizer.moment(self._shards[name], moment) if moment else self._shards[name]
-        rows, *others = own_part(self._parameters[name])
-        if shard.shape[1:] != (row := self._parameters[name].shape[1:]):  # tensor parallelism has cut its rows too
-            wide = shard.new_full((len(shard), *row), ABSENT)
-            wide[:, *others] = shard
-            shard = wide
-        return rows.start * row.numel(), shard.reshape(-1)
-
-    def _steps(self) -> int:
+    def steps(self) -> int:
         return self._optimizer.steps
 
-    def load(self, folder: Path) -> None:
-        self._optimizer.load(folder, lambda name, whole: whole[own_part(self._parameters[name])])
+    def run_passes(
+        self, micro_batches: Sequence[MicroBatch], scoring: Scoring, context_group: dist.ProcessGroup | None
+    ) -> None:
+        self._passes.run_in_turn(micro_batches, scoring, partial(self._forward, context_group))
+        for unit in self._units:  # some stay gathered until a backward pass, and there may have been none
+            unit.reshard()
+
+    def _forward(self, context_group: dist.ProcessGroup | None, micro: MicroBatch) -> tuple[Tensor, MicroBatch]:
+        if context_group is None or micro is IDLE:
+            return self._wrapped.run_forward(lambda: self._passes.hidden(micro)), micro
+        layout, length = self._passes.sliced_layout(micro, context_group)
+        hidden = self._wrapped.run_forward(lambda: self._passes.hidden_of_rows(micro, layout, length, layout.rows))
+        return hidden, _predicted_by(layout.rows, micro)
+
+    def step(self, learning_rate: float) -> float:
+        if self._wrapped.before_step:
+            self._wrapped.before_step()
+        for name in self._trained_names:
+            parameter = self._parameters[name]
+            if parameter.grad is not None:
+                self._local[name].grad = parameter.grad.to_local()
+                parameter.grad = None
+        return self._optimizer.step(learning_rate)
+
+    def _global_norm(self, local_norms: Tensor) -> Tensor:
+        """Return the whole gradient's norm. All ranks get the same, so they clip alike and agree to skip an update."""
+        # A shard that several ranks hold must count once.
+        shard_counts = [_distinct_shards(self._parameters[name]) for name in self._trained_names]
+        weights = torch.tensor([count / self._world_size for count in shard_counts])
+        sum_of_squares = (local_norms.cpu().double().square() * weights).sum()
+        dist.all_reduce(sum_of_squares)
+        return sum_of_squares.sqrt().float().to(local_norms.device)
+
+    def held(self, name: str, moment: str | None = None) -> tuple[int, Tensor]:
+        shard = self._optimizer.moment(self._local[name], moment) if moment else self._local[name]
+        rows, *columns = local_slices(self._parameters[name])
+        row_shape = self._parameters[name].shape[1:]
+        if shard.shape[1:] != row_shape:  # tensor parallelism has left this rank only a part of each row
+            whole_rows = shard.new_full((len(shard), *row_shape), ABSENT)
+            whole_rows[:, *columns] = shard
+            shard = whole_rows
+        return rows.start * row_shape.numel(), shard.reshape(-1)
+
+    def load_optimizer(self, folder: Path) -> None:
+        self._optimizer.load(folder, lambda name, whole: whole[local_slices(self._parameters[name])])
 
 
-def own_part(parameter: Any) -> tuple[slice, ...]:
-    """Where this rank's shard lies in the whole tensor."""
-    sizes, starts = compute_local_shape_and_global_offset(parameter.shape, parameter.device_mesh, parameter.placements)
-    return tuple(slice(start, start + size) for start, size in zip(starts, sizes, strict=True))
+def _predicted_by(rows: slice, micro: MicroBatch) -> MicroBatch:
+    """Return the micro-batch with only the sampled tokens that these rows predict, and rows counted from the first."""
+    is_here = (rows.start <= micro.rows) & (micro.rows < rows.stop)
+    return replace(
+        micro,
+        rows=micro.rows[is_here] - rows.start,
+        targets=micro.targets[is_here],
+        token_indices=micro.token_indices[is_here],
+    )
 
 
-def _parts(parameter: Any) -> int:
-    """Into how many it is cut. If there are more ranks than that, several have the same."""
+def _distinct_shards(parameter: Any) -> int:
+    """Return into how many shards a DTensor is cut. If there are more ranks than that, several hold the same one."""
     sizes = zip(parameter.device_mesh.shape, parameter.placements, strict=True)
     return prod(size for size, placement in sizes if not placement.is_replicate())

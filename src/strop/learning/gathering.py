@@ -1,7 +1,7 @@
-"""Whole tensors from what the ranks hold of them, a bucket at a time. It is a collective.
+"""Gathers whole tensors from the shards that the ranks hold, a bucket at a time, for checkpoints and weight sync.
 
-Each rank fills in the elements that it has and leaves the others `ABSENT`, and the largest of each is taken. So it does
-not matter how a tensor is cut, or how many ranks have the same part.
+Each rank fills in the elements that it has and leaves the others `ABSENT`, and a reduction takes the maximum. So it
+does not matter how a tensor is cut, or how many ranks have the same part.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -18,40 +18,43 @@ from strop.weight_sync.buckets import Bucket, Manifest
 ABSENT = -torch.inf
 
 Held = Callable[[str], tuple[int, Tensor]]
-"""From a tensor's name to a run of its flattened elements that has all of this rank's, and the place of the first."""
+"""From a tensor's name to what this rank has of it: an offset into the flattened tensor, and the values from there."""
 
 
 @dataclass(frozen=True)
 class Gathering:
+    """Gathers the tensors of one model. Its iterators are collectives, so every rank must read them to the end."""
+
     shapes: Mapping[str, torch.Size]
     device: torch.device
     bucket_bytes: int
     group: dist.ProcessGroup | None
-    """Ranks that have all of it between them. By default all."""
+    """The ranks that hold one whole copy between them. None means all ranks."""
 
-    def in_buckets(self, names: list[str], held: Held, dtype: torch.dtype, on_all: bool) -> Iterator[Bucket]:
-        """They are right on the first rank, or `on_all`."""
-        held = lru_cache(1)(held)
+    def in_buckets(self, names: list[str], held: Held, dtype: torch.dtype, on_every_rank: bool) -> Iterator[Bucket]:
+        """Yield the tensors in buckets on the device. They are complete on rank 0, or else `on_every_rank`."""
+        held = lru_cache(1)(held)  # a large tensor spans several buckets
         for bucket in self.manifest(names, dtype).empty_buckets(self.device):
             bucket.values.fill_(ABSENT)
             for piece in bucket.pieces:
-                first, own = held(piece.name)
-                start, end = max(piece.start, first), min(piece.end, first + len(own))
+                offset, values = held(piece.name)
+                start = max(piece.start, offset)
+                end = min(piece.end, offset + len(values))
                 if start < end:
-                    bucket.view(piece)[start - piece.start : end - piece.start] = own[start - first : end - first]
-            if on_all:
+                    bucket.view(piece)[start - piece.start : end - piece.start] = values[start - offset : end - offset]
+            if on_every_rank:
                 dist.all_reduce(bucket.values, dist.ReduceOp.MAX, self.group)
             else:
                 dist.reduce(bucket.values, op=dist.ReduceOp.MAX, group=self.group, group_dst=0)
             yield bucket
 
     def whole(self, names: list[str], held: Held, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-        """In the first rank's main memory. The others get empty tensors."""
-        is_first = not dist.get_rank()
-        for bucket in self.in_buckets(names, held, dtype, on_all=False):
+        """Yield each name and its whole tensor, in rank 0's main memory. The other ranks get empty tensors."""
+        is_first = dist.get_rank() == 0
+        for bucket in self.in_buckets(names, held, dtype, on_every_rank=False):
             synchronize(self.device)  # or the others would queue buckets ahead of a slow disk, until NCCL times out
             for piece in bucket.pieces:
-                if not piece.start:
+                if piece.start == 0:
                     whole = torch.empty(self.shapes[piece.name] if is_first else 0, dtype=dtype)
                 if is_first:
                     whole.view(-1)[piece.start : piece.end] = bucket.view(piece)
@@ -59,6 +62,7 @@ class Gathering:
                     yield piece.name, whole
 
     def manifest(self, names: list[str], dtype: torch.dtype) -> Manifest:
+        """Return the layout of the buckets for these tensors."""
         return Manifest([(name, self.shapes[name].numel()) for name in names], dtype, self.bucket_bytes)
 
 
@@ -67,7 +71,7 @@ def write_on_first_rank(
 ) -> None:
     """Have rank 0 write the tensors that all ranks are gathering."""
     try:
-        if not dist.get_rank():
+        if dist.get_rank() == 0:
             write(tensors)
     finally:  # also after a full disk, since the others are gathering with us
         for _ in tensors:

@@ -1,4 +1,4 @@
-"""The Learner seam: episodes and a loss in, new weights out. It knows no algorithm."""
+"""The Learner interface: episodes and a loss go in, and new weights come out. It knows no algorithm."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,76 +19,111 @@ T = TypeVar("T")
 
 
 class LearnerSettings(Settings):
-    """How the work is laid out. None of it changes the gradient."""
+    """What computes the gradient, and how that work is laid out. It changes speed and memory, but not the gradient."""
 
     short_form: ClassVar[str] = "use"
 
     use: str = "native"
+    """The back end. `native` trains on one device, or with FSDP2 on a cluster; `megatron`, `veomni`, `automodel` and
+    `torchtitan` need a cluster and the extra of the same name."""
     options: Annotated[dict[str, Any], BeforeValidator(lambda value: value or {})] = Field(default_factory=dict)
-    """The back end's own, under its own names."""
+    """Settings for a back end other than `native`, under its own names, such as Megatron's
+    `tensor_model_parallel_size`. An option that it lacks, or that strop sets itself, is an error."""
     micro_batch_tokens: PositiveInt | None = None
-    """The most tree tokens in one pass. A longer sequence gets a pass to itself."""
+    """The most tokens in one forward and backward pass, where a shared prefix counts once; a longer sequence gets a
+    pass to itself. If it is not set, a GPU takes the most that fit from 4,096 to 16,384, and a CPU takes 1,024, or up
+    to 4,096 to share a long prefix."""
     activation_checkpointing: bool | Literal["auto"] = "auto"
-    """`auto` uses it in passes whose activations would not fit otherwise."""
+    """Whether to recompute activations in the backward pass instead of keeping them (gradient checkpointing). `auto`
+    does so in the passes whose activations would not fit otherwise."""
     shard_ranks: PositiveInt | None = None
-    """How many ranks share one copy of the weights. By default all."""
+    """On a cluster, how many ranks share one copy of the weights and the optimizer; all of them if it is not set. Set
+    it to the number of GPUs in a machine for hybrid sharding."""
     max_context_ranks: PositiveInt = 1
+    """The largest context-parallel size on a cluster, a power of two: an episode that is longer than
+    `micro_batch_tokens` is computed by 2, 4 or up to this many ranks together. Hybrid models, vision models and those
+    that run without tree attention cannot use it."""
     offload: bool = False
-    """Keeps the optimizer's state in main memory, and on a cluster the weights and gradients too."""
+    """Keep the master weights and Adam's moments in main memory, and bring them to the device a tensor at a time for
+    each update. On a cluster, the shards of the weights and the gradients stay in main memory too."""
     bucket_mb: PositiveFloat = 256.0
+    """The size of the buckets in which weights are gathered from the ranks and sent to the samplers."""
+
+    @property
+    def bucket_bytes(self) -> int:
+        return int(self.bucket_mb * 2**20)
 
 
 @dataclass(frozen=True)
 class Batch:
+    """Episodes to compute, and what the loss needs to know about each of their sampled tokens."""
+
     episodes: Sequence[Episode]
     columns: Mapping[str, "Tensor"] = field(default_factory=dict)
-    """Each has a value for every sampled token: episode by episode, turn by turn."""
+    """Named inputs of the loss, such as advantages. Each has a value for every sampled token: episode by episode, and
+    within an episode turn by turn."""
     denominators: "Tensor | None" = None
-    """What each token's loss is divided by, from counts over the whole update. By default 1."""
+    """What each token's loss is divided by, or None for 1. They come from counts over the whole update, so the
+    gradient does not depend on how the update is split."""
 
 
 Loss = Callable[[Mapping[str, "Tensor"]], Mapping[str, "Tensor"]]
-"""From the batch's columns and the model's outputs, for any few tokens, to named values for each of them.
+"""A per-token loss. It is called on any chunk of a batch's tokens, and returns named values for each of them.
 
-The one called `loss` is minimized. The outputs are `logprob` (as sampled), `raw_logprob` (untempered), `entropy`,
-`collision` (the sum of squared probabilities), `raw_top_logprobs` (of the column `top_ids`), and a critic's `value`.
+The value called `loss` is minimized, and the others are only reported. Its argument has the batch's columns and these
+outputs of the model: `logprob` (at the sampling temperature), `raw_logprob` (untempered), `entropy`, `collision` (the
+sum of squared probabilities), `raw_top_logprobs` (of the ids in the column `top_ids`), and a critic's `value`.
 """
 
 
-def selected(outputs: Sequence[str], tokens: Mapping[str, "Tensor"]) -> Mapping[str, "Tensor"]:
-    return {name: tokens[name] for name in outputs}
+def select_outputs(names: Sequence[str], tokens: Mapping[str, "Tensor"]) -> Mapping[str, "Tensor"]:
+    """With `names` bound, a `Loss` that only reports those outputs of the model."""
+    return {name: tokens[name] for name in names}
 
 
 @dataclass(frozen=True)
 class Output:
+    """What a learner computed for a batch, and what that cost."""
+
     values: Mapping[str, "Tensor"]
-    """Aligned with the batch's columns."""
+    """The named values of each sampled token, in the order of the batch's columns."""
     computed_tokens: int
+    """The tokens that went through the model. A shared prefix counts once for each pass that has it."""
     flops: int
-    """What the result needed: padding and recomputation do not count."""
+    """The operations that the result needed: padding and recomputation do not count."""
 
 
 class Learner(Protocol):
-    async def forward(self, batch: Batch, outputs: Sequence[str] = ("logprob",)) -> Output: ...
+    """A model under training, with its optimizer. It may be on one device, or sharded over many."""
 
-    async def forward_backward(self, batch: Batch, loss: Loss) -> Output: ...
+    async def forward(self, batch: Batch, outputs: Sequence[str] = ("logprob",)) -> Output:
+        """Compute these outputs of the model for each sampled token, without gradients. `Loss` lists their names."""
+        ...
+
+    async def forward_backward(self, batch: Batch, loss: Loss) -> Output:
+        """Compute the loss, and add its gradient to what has accumulated since the last `step`."""
+        ...
 
     async def step(self, learning_rate: float) -> float:
-        """Applies the gradient and returns its norm before clipping. If that is not finite, nothing is applied."""
+        """Apply and clear the gradient, and return its norm before clipping. A non-finite one is not applied."""
         ...
 
     async def release(self) -> None:
-        """Returns the memory that its passes have freed to the device, where a server may need it."""
+        """Give the memory that its passes have freed back to the device, where an inference server may need it."""
         ...
 
     async def peak_memory(self) -> dict[str, int]:
-        """Of its fullest rank. See `hardware.take_peak_memory`."""
+        """Return the peak bytes of its fullest rank, by kind. See `hardware.take_peak_memory`."""
         ...
 
     async def with_weights(self, send: "Callable[[WeightStream], T]") -> list[T]:
         """Call `send` with the trained weights in each of the learner's processes. Weight sync is built on this."""
         ...
 
-    async def save(self, folder: Path) -> None: ...
+    async def save(self, folder: Path) -> None:
+        """Write the fp32 master weights to `folder/model`, and the optimizer's state beside that."""
+        ...
 
-    async def load(self, folder: Path) -> None: ...
+    async def load(self, folder: Path) -> None:
+        """Read the optimizer's state. The weights are not read again: a resumed model is built from the saved ones."""
+        ...

@@ -1,4 +1,4 @@
-"""What a loss can ask of the model for a chunk of tokens. Each is costly, so it is made on demand."""
+"""The outputs of the model that a loss can ask for: log-probabilities, entropy, a critic's values and so on."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -12,10 +12,10 @@ from strop.models.fast_paths.compiling import compiled
 from strop.models.model import Model, policy_logprobs
 
 Head = Callable[[Tensor], Tensor]
-"""From states to their logits, or to a critic's values."""
+"""The output head: from hidden states to their logits, or to a critic's values."""
 
 
-def _picked(logits: Tensor, targets: Tensor, vocabulary: int, temperature: float) -> Tensor:
+def _target_logprobs(logits: Tensor, targets: Tensor, vocabulary: int, temperature: float) -> Tensor:
     # In this form the compiler fuses it all, and keeps no fp32 copy of the logits.
     return -torch.nn.functional.nll_loss(policy_logprobs(logits, vocabulary, temperature), targets, reduction="none")
 
@@ -29,35 +29,39 @@ def _collision(logits: Tensor, vocabulary: int, temperature: float) -> Tensor:
     return (2 * policy_logprobs(logits, vocabulary, temperature)).exp().sum(1)
 
 
-def _raw_top(logits: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+def _raw_top_logprobs(logits: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
     return logits[rows[:, None], ids].float() - logits.float().logsumexp(1)[rows, None]
 
 
 class Outputs(dict[str, Tensor]):
-    """The batch's columns for these tokens, and the model's outputs by name. Tokens may share a row of `states`."""
+    """The argument of a `Loss`: the batch's columns for one chunk of tokens, and the model's outputs for them.
+
+    Each output is costly, so it is computed when the loss first looks it up.
+    """
 
     def __init__(
         self, model: Model, head: Head, temperature: float, states: Tensor, targets: Tensor, rows: Tensor
     ) -> None:
+        """Each row of `states` predicts one of `targets`. `rows` has each token's row; several may share one."""
         self._model, self._head, self._temperature = model, head, temperature
         self._states, self._targets, self._rows = states, targets, rows
         self._readers: list[None] = []
+        """One entry for each output whose backward pass has yet to read the logits. See `PickedLogprobs`."""
 
     def __missing__(self, name: str) -> Tensor:
         model, rows = self._model, self._rows
-        policy = model.vocabulary, self._temperature
         match name:
             case "logprob":
-                value = self._picked(*policy)[rows]
+                value = self._logprobs(model.vocabulary, self._temperature)[rows]
             case "raw_logprob":
-                value = self._picked(self._logits.shape[1], 1.0)[rows]
+                value = self._logprobs(self._logits.shape[1], 1.0)[rows]
             case "raw_top_logprobs":
-                self._readers.append(None)  # its backward pass reads the logits, at any time
-                value = self._of_logits(_raw_top, rows, self["top_ids"])
+                self._readers.append(None)  # for good, since its backward pass may read the logits at any time
+                value = self._of_logits(_raw_top_logprobs, rows, self["top_ids"])
             case "entropy":
-                value = self._of_logits(_entropy, *policy)[rows]
+                value = self._of_logits(_entropy, model.vocabulary, self._temperature)[rows]
             case "collision":
-                value = self._of_logits(_collision, *policy)[rows]
+                value = self._of_logits(_collision, model.vocabulary, self._temperature)[rows]
             case "value" if isinstance(model, ValueModel):
                 value = self._head(self._states)[rows, 0]
             case _:
@@ -68,12 +72,13 @@ class Outputs(dict[str, Tensor]):
     def _logits(self) -> Tensor:
         return self._head(self._states)
 
-    def _picked(self, vocabulary: int, temperature: float) -> Tensor:
+    def _logprobs(self, vocabulary: int, temperature: float) -> Tensor:
         if "compile" in self._model.fast:
-            return self._of_logits(_picked, self._targets, vocabulary, temperature)
+            return self._of_logits(_target_logprobs, self._targets, vocabulary, temperature)
         value: Tensor = PickedLogprobs.apply(self._logits, self._targets, vocabulary, temperature, self._readers)
         return value
 
-    def _of_logits(self, function: Callable[..., Tensor], *more: object) -> Tensor:
-        is_compiled = "compile" in self._model.fast
-        return (compiled(function, "the output head", any_shape=True) if is_compiled else function)(self._logits, *more)
+    def _of_logits(self, function: Callable[..., Tensor], *args: object) -> Tensor:
+        if "compile" in self._model.fast:
+            function = compiled(function, "the output head", any_shape=True)
+        return function(self._logits, *args)

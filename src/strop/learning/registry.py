@@ -1,18 +1,20 @@
-"""Finds the back end that a recipe names. Those of other packages come by entry point, so the core knows none."""
+"""Finds the back end that a recipe names. All but `native` come by entry point, so the core imports none of them."""
 
 from strop.errors import InputError, did_you_mean
-from strop.learning.fsdp import FsdpRank
-from strop.learning.rank import Rank
+from strop.learning.backend import Backend
+from strop.learning.fsdp import Fsdp2Backend
+from strop.learning.sharding_plan import NATIVE_PLAN
 from strop.plugins import WithPlugins
 
-_BACKENDS = WithPlugins("learners", {"native": FsdpRank})
+_BACKENDS = WithPlugins("learners", {"native": Fsdp2Backend(NATIVE_PLAN)})
 
 
-def find_backend(name: str) -> type[Rank]:
-    if name not in list(_BACKENDS):
+def find_backend(name: str) -> Backend:
+    """Return the back end for `learner.use`, or raise an InputError if it is unknown or not installed."""
+    if name not in list(_BACKENDS):  # `in` on the mapping itself would import it
         raise InputError(f"learner: there is none called {name!r}. {did_you_mean(name, _BACKENDS)}")
     try:
-        backend: type[Rank] = _BACKENDS[name]
+        backend: Backend = _BACKENDS[name]
     except ImportError as error:
         raise InputError(f"learner: {name} does not import ({error}). Install it: pip install '.[{name}]'") from None
     return backend

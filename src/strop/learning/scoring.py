@@ -1,7 +1,14 @@
-"""A batch's loss, from the last layer's states of its passes. Logits exist one small chunk at a time."""
+"""Applies the output head and the loss to the hidden states of a pass, a chunk of tokens at a time.
 
+Logits for a whole pass would be its largest tensor by far. So the head runs only on the rows that predict a sampled
+token, and each chunk goes forward and backward through the head and the loss before the next is made. What adds up is
+the gradient of the hidden states, from which the caller runs the decoder's backward pass once.
+"""
+
+import math
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,47 +17,77 @@ from torch import Tensor
 from strop.learning.learner import Batch, Loss
 from strop.learning.outputs import Head, Outputs
 from strop.learning.packing import MicroBatch
-from strop.models.attention.layout import Indices
 from strop.models.model import Model
 
 
+@dataclass(frozen=True)
+class _Chunk:
+    """Some of a pass's predictions, and the sampled tokens that they stand for.
+
+    A prediction is a distinct pair of a row and a target id. Episodes that sampled the same token after the same prefix
+    share one, but each has its own term in the loss.
+    """
+
+    rows: Tensor
+    """For each prediction, its row in the hidden states."""
+    targets: Tensor
+    """For each prediction, its target id."""
+    token_indices: Tensor
+    """For each sampled token, its index in the batch's columns."""
+    predictions: Tensor
+    """For each sampled token, which of the chunk's predictions is its own."""
+
+
 class Scoring:
-    """Collects each token's values over the passes of one batch."""
+    """Computes the loss of one batch, pass by pass, and collects the values that the loss returns for each token."""
 
     def __init__(self, model: Model, temperature: float, batch: Batch, loss: Loss, shrink: int = 1) -> None:
-        """Its chunks are `shrink` times smaller than the memory model allows."""
-        self._most_rows = max(model.memory.head_rows // shrink, 1)
+        """Chunks are `shrink` times smaller than the memory budget allows."""
         self._model, self._temperature, self._loss = model, temperature, loss
-        size = sum(episode.sampled_tokens for episode in batch.episodes)
+        self._max_chunk_rows = max(model.memory.head_rows // shrink, 1)
+        token_count = sum(episode.sampled_tokens for episode in batch.episodes)
+        denominators = torch.ones(token_count) if batch.denominators is None else batch.denominators
+        self._denominators = denominators.to(model.device)
         self._columns = {name: column.to(model.device) for name, column in batch.columns.items()}
-        self._denominators = (torch.ones(size) if batch.denominators is None else batch.denominators).to(model.device)
-        self.values: dict[str, Tensor] = defaultdict(lambda: torch.zeros(size, device=model.device))
+        self.values: dict[str, Tensor] = defaultdict(lambda: torch.zeros(token_count, device=model.device))
+        """The loss's named values, in the order of the batch's columns. A token that no pass has had yet has zeros."""
 
     def add(self, hidden: Tensor, micro: MicroBatch, head: Head) -> Tensor | None:
-        """Returns the gradient of `hidden`, if gradients are on. The head's own weights have got theirs by then."""
+        """Score one pass, and return the gradient of `hidden`, or None if gradients are off.
+
+        By then the head's own weights have got their gradient.
+        """
         backward = torch.is_grad_enabled()
-        # The head's backward pass runs at once and stops here, which frees each chunk's logits.
+        # Each chunk's backward pass runs at once and stops here, which frees its logits.
         states = hidden.detach().requires_grad_(backward)
-        for rows, targets, terms, row_of_term in self._chunks(micro):
-            places = self._model.tensor(micro.places[terms])
-            tokens = Outputs(self._model, head, self._temperature, states[rows], targets, row_of_term)
-            tokens.update({name: column[places] for name, column in self._columns.items()})
-            named = self._loss(tokens)
+        for chunk in self._chunks(micro):
+            tokens = Outputs(self._model, head, self._temperature, states[chunk.rows], chunk.targets, chunk.predictions)
+            tokens.update({name: column[chunk.token_indices] for name, column in self._columns.items()})
+            values = self._loss(tokens)
             del tokens
             if backward:
-                (named["loss"] / self._denominators[places]).sum().backward()
-            for name in named:
-                self.values[name][places] = named[name].detach().float()
-            del named
+                (values["loss"] / self._denominators[chunk.token_indices]).sum().backward()
+            for name in values:
+                self.values[name][chunk.token_indices] = values[name].detach().float()
+            del values
         if backward and not len(micro.rows):  # sharded ranks must all have a gradient for the head
             (0 * head(states[:1]).sum()).backward()
         return states.grad
 
-    def _chunks(self, micro: MicroBatch) -> Iterator[tuple[Tensor, Tensor, Indices, Tensor]]:
-        """Distinct pairs of a row and a target, the sampled tokens that they stand for, and which pair each one is."""
+    def _chunks(self, micro: MicroBatch) -> Iterator[_Chunk]:
+        if not len(micro.rows):
+            return
         model = self._model
-        pairs, pair_of_term = np.unique(micro.rows * model.vocabulary + micro.targets, return_inverse=True)
-        for chunk in np.array_split(np.arange(len(pairs)), -(-len(pairs) // self._most_rows)) if len(pairs) else ():
-            terms = np.flatnonzero((pair_of_term >= chunk[0]) & (pair_of_term <= chunk[-1]))
-            rows, targets = map(model.tensor, np.divmod(pairs[chunk], model.vocabulary))
-            yield rows, targets, terms, model.tensor(pair_of_term[terms] - chunk[0])
+        # A row and a target are coded as one number, so that `unique` finds the distinct pairs.
+        codes, prediction_of_token = np.unique(micro.rows * model.vocabulary + micro.targets, return_inverse=True)
+        chunk_count = math.ceil(len(codes) / self._max_chunk_rows)
+        for predictions in np.array_split(np.arange(len(codes)), chunk_count):
+            first, last = predictions[0], predictions[-1]
+            tokens = np.flatnonzero((first <= prediction_of_token) & (prediction_of_token <= last))
+            rows, targets = np.divmod(codes[predictions], model.vocabulary)
+            yield _Chunk(
+                rows=model.tensor(rows),
+                targets=model.tensor(targets),
+                token_indices=model.tensor(micro.token_indices[tokens]),
+                predictions=model.tensor(prediction_of_token[tokens] - first),
+            )

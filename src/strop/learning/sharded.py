@@ -1,8 +1,8 @@
 """A learner whose ranks are other processes. It splits a batch among them, and puts their results together."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -12,9 +12,9 @@ from torch import Tensor
 
 from strop.episodes.episode import Episode
 from strop.errors import LearnerLost, Outage, RunError, shorten
-from strop.learning.balance import deal
-from strop.learning.learner import Batch, Loss, Output, selected
-from strop.learning.rank import Rank
+from strop.learning.balance import Shares, assign_episodes
+from strop.learning.learner import Batch, Loss, Output, select_outputs
+from strop.learning.rank import Rank, RankInfo
 from strop.weight_sync.interface import WeightStream
 from strop.workers.remote import Remote, WorkerProcess
 from strop.workers.tasks import together, uninterrupted
@@ -42,36 +42,40 @@ class WorkerGroup:
     async def _together(self, calls: Iterable[Awaitable[T]]) -> list[T]:
         try:
             return await together(calls)
-        except OSError:  # rank 0 could not write, and has kept in step
+        except OSError:  # rank 0 could not write, but has kept in step, so the group is still usable
             raise
         except Exception as error:
             self._failure = await self._explained(error)
             raise self._failure from None
 
     async def _explained(self, error: Exception) -> Exception:
-        """A rank often sees its connection break before we hear that another has died."""
+        """Return the error to report. A rank often sees its connection break before we hear that another died."""
         if not isinstance(error, Outage | RunError):
             await asyncio.sleep(_NOTICE_DEATH_S)
             try:
                 await together(process.check() for process in self._processes)
             except Outage as outage:
                 error = outage
-        return LearnerLost(f"A learner was lost: {shorten(str(error), 400)}") if isinstance(error, Outage) else error
+        if isinstance(error, Outage):
+            return LearnerLost(f"A learner was lost: {shorten(str(error), 400)}")
+        return error
 
 
 class ShardedLearner:
     """The driver's side of a `Learner` with one `Rank` in each process of a worker group."""
 
     def __init__(
-        self, group: WorkerGroup, ranks: Sequence[Remote[Rank]], places: Sequence[tuple[int, int]], max_degree: int
+        self, group: WorkerGroup, ranks: Sequence[Remote[Rank]], infos: Sequence[RankInfo], max_context_size: int
     ) -> None:
-        """`places` are the results of `Rank.place`, and `max_degree` is the most ranks that may share a sequence."""
+        """`infos` are the results of `Rank.info`. `max_context_size` is the most ranks that may share a sequence."""
         self._group, self._ranks = group, ranks
-        self._seats, pass_tokens = zip(*places, strict=True)
-        self._deal = partial(deal, ranks=len(set(self._seats)), pass_tokens=min(pass_tokens), max_degree=max_degree)
+        self._data_parallel_ranks = [info.data_parallel_rank for info in infos]
+        self._data_parallel_size = len(set(self._data_parallel_ranks))
+        self._micro_batch_tokens = min(info.micro_batch_tokens for info in infos)
+        self._max_context_size = max_context_size
 
     async def forward(self, batch: Batch, outputs: Sequence[str] = ("logprob",)) -> Output:
-        return await self._run(batch, partial(selected, outputs), backward=False)
+        return await self._run(batch, partial(select_outputs, outputs), backward=False)
 
     async def forward_backward(self, batch: Batch, loss: Loss) -> Output:
         return await self._run(batch, loss, backward=True)
@@ -97,33 +101,67 @@ class ShardedLearner:
         await self._group.run(rank.call(Rank.load, folder) for rank in self._ranks)
 
     async def _run(self, batch: Batch, loss: Loss, backward: bool) -> Output:
-        lengths = [episode.sampled_tokens for episode in batch.episodes]
-        places, dealt = torch.arange(size := sum(lengths)).split(lengths), self._deal(batch.episodes)
-        denominators = torch.ones(size) if batch.denominators is None else batch.denominators
-        tokens: dict[tuple[int, int], Tensor] = {}
-        parts: dict[tuple[int, int], Batch] = {}
-        for degree, shares in dealt.items():
-            for team, share in enumerate(shares):
-                own = tokens[degree, team] = torch.cat([torch.arange(0), *(places[index] for index in share)])
-                columns = {name: column[own] for name, column in batch.columns.items()}
-                parts[degree, team] = Batch(
-                    [_bare(batch.episodes[index]) for index in share], columns, denominators[own]
-                )
-        results = await self._group.run(
-            rank.call(Rank.run, {degree: parts[degree, seat // degree] for degree in dealt}, loss, backward)
-            for rank, seat in zip(self._ranks, self._seats, strict=True)
+        """Send each rank its shares of the batch, and put the values that come back in the batch's order."""
+        assignment = assign_episodes(
+            batch.episodes, self._data_parallel_size, self._micro_batch_tokens, self._max_context_size
         )
-        # Several ranks of a seat may have its values, and its last one always does.
-        by_seat = dict(zip(self._seats, results, strict=True))
-        values, computed, flops = dict[str, Tensor](), 0, 0
-        for seat, outputs in by_seat.items():
-            for degree, output in outputs.items():
-                for name, value in output.values.items():
-                    values.setdefault(name, torch.zeros(size)).index_add_(0, tokens[degree, seat // degree], value)
-                if not seat % degree:  # all of a team report its whole pass
-                    computed, flops = computed + output.computed_tokens, flops + output.flops
-        return Output(values, computed, flops)
+        shares = _split(batch, assignment)
+
+        def batches_for(data_parallel_rank: int) -> dict[int, Batch]:
+            return {size: shares[size][data_parallel_rank // size].batch for size in shares}
+
+        results = await self._group.run(
+            rank.call(Rank.run, batches_for(data_parallel_rank), loss, backward)
+            for rank, data_parallel_rank in zip(self._ranks, self._data_parallel_ranks, strict=True)
+        )
+        # Of the ranks that have one data-parallel rank, this keeps the last, which in a pipeline has the values.
+        outputs = dict(zip(self._data_parallel_ranks, results, strict=True))
+        return _merge(outputs, shares, sum(episode.sampled_tokens for episode in batch.episodes))
 
 
-def _bare(episode: Episode) -> Episode:
+@dataclass(frozen=True)
+class _Share:
+    """The part of a batch that one data-parallel rank computes, or one context-parallel group of them."""
+
+    batch: Batch
+    token_indices: Tensor
+    """Where its sampled tokens are in the columns of the whole batch."""
+
+
+def _split(batch: Batch, assignment: Mapping[int, Shares]) -> dict[int, list[_Share]]:
+    """Return the shares by context-parallel size. Data-parallel rank r computes the one at `[size][r // size]`."""
+    lengths = [episode.sampled_tokens for episode in batch.episodes]
+    tokens_of_episode = torch.arange(sum(lengths)).split(lengths)
+    denominators = torch.ones(sum(lengths)) if batch.denominators is None else batch.denominators
+
+    def share_of(indices: Sequence[int]) -> _Share:
+        # The empty tensor is for a share without episodes, since `cat` refuses an empty list.
+        tokens = torch.cat([torch.arange(0), *(tokens_of_episode[index] for index in indices)])
+        episodes = [_tokens_only(batch.episodes[index]) for index in indices]
+        columns = {name: column[tokens] for name, column in batch.columns.items()}
+        return _Share(Batch(episodes, columns, denominators[tokens]), tokens)
+
+    return {size: list(map(share_of, shares)) for size, shares in assignment.items()}
+
+
+def _tokens_only(episode: Episode) -> Episode:
+    """Return the episode without its task, its text and all else that need not be sent to a rank."""
     return Episode({}, segments=[replace(segment, text="") for segment in episode.segments])
+
+
+def _merge(outputs: Mapping[int, Mapping[int, Output]], shares: Mapping[int, list[_Share]], token_count: int) -> Output:
+    """Return the whole batch's output, from those of the shares by data-parallel rank and context-parallel size."""
+    values: dict[str, Tensor] = {}
+    computed_tokens = flops = 0
+    for data_parallel_rank, by_size in outputs.items():
+        for size, output in by_size.items():
+            group, rank_in_group = divmod(data_parallel_rank, size)
+            # One rank of a context-parallel group has a token's value and the others zero, so they are added up.
+            for name, column in output.values.items():
+                if name not in values:
+                    values[name] = torch.zeros(token_count)
+                values[name].index_add_(0, shares[size][group].token_indices, column)
+            if rank_in_group == 0:  # each of them reports the cost of the group's whole passes
+                computed_tokens += output.computed_tokens
+                flops += output.flops
+    return Output(values, computed_tokens, flops)

@@ -1,4 +1,4 @@
-"""The learner for one device."""
+"""The learner for one GPU or CPU, which runs in the driver's own process."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import torch
 
-from strop.learning.learner import Batch, LearnerSettings, Loss, Output, selected
+from strop.learning.learner import Batch, LearnerSettings, Loss, Output, select_outputs
 from strop.learning.optimizer import Adam, Optimizer
 from strop.learning.passes import Passes
-from strop.learning.trial import PATHS, training_trial
+from strop.learning.trial import TRAINING_PATHS, training_trial
 from strop.learning.weight_streams import WholeWeights
 from strop.models.fast_paths.trials import prove
 from strop.models.hardware import return_freed_memory, take_peak_memory
@@ -25,70 +25,72 @@ T = TypeVar("T")
 _MAX_SHRINK = 16
 
 
-class SingleDeviceLearner(Passes):
+class SingleDeviceLearner:
+    """A `Learner` whose model is whole on one device. If memory runs out, it goes on in smaller passes."""
+
     def __init__(self, model: Model, settings: LearnerSettings, adam: Adam, temperature: float) -> None:
-        super().__init__(model, settings, temperature)
+        self.model = model
+        """The model that it trains. An embedded sampler in this process runs on the same tensors."""
+        self._settings = settings
+        self._passes = Passes(model, settings, temperature)
         prove(model, training_trial(settings))
         self._optimizer = Optimizer(model.named_parameters(), model.masters, adam, offloads=settings.offload)
         if model.memory.may_lend_optimizer:
             model.lend_memory = self._lend_memory
 
-    def _lend_memory(self) -> int:
-        self._optimizer.park()
-        return_freed_memory(self._model.device)
-        return self._model.memory.optimizer
-
     async def forward(self, batch: Batch, outputs: Sequence[str] = ("logprob",)) -> Output:
-        return await self._model.run(self._run, batch, partial(selected, outputs), False)
+        return await self.model.run(self._run, batch, partial(select_outputs, outputs), False)
 
     async def forward_backward(self, batch: Batch, loss: Loss) -> Output:
-        return await self._model.run(self._run, batch, loss, True)
+        return await self.model.run(self._run, batch, loss, True)
 
     async def step(self, learning_rate: float) -> float:
-        return await self._model.run(self._optimizer.step, learning_rate)
+        return await self.model.run(self._optimizer.step, learning_rate)
 
     async def release(self) -> None:
-        await self._model.run(return_freed_memory, self._model.device)
+        await self.model.run(return_freed_memory, self.model.device)
 
     async def peak_memory(self) -> dict[str, int]:
-        return take_peak_memory(self._model.device)
-
-    @property
-    def model(self) -> Model:
-        """The model that it trains. An embedded sampler in this process runs on the same tensors."""
-        return self._model
+        return take_peak_memory(self.model.device)
 
     async def with_weights(self, send: Callable[[WeightStream], T]) -> list[T]:
-        stream = WholeWeights(self._model, int(self._settings.bucket_mb * 2**20))
-        return [await self._model.run(send, stream)]
+        return [await self.model.run(send, WholeWeights(self.model, self._settings.bucket_bytes))]
 
     async def save(self, folder: Path) -> None:
-        await self._model.run(self._model.save, folder / "model")
-        await self._model.run(self._optimizer.save, folder / "optimizer.safetensors")
+        await self.model.run(self.model.save, folder / "model")
+        await self.model.run(self._optimizer.save, folder / "optimizer.safetensors")
 
     async def load(self, folder: Path) -> None:
-        """The weights are not read again: a resumed model is built from the checkpoint's."""
-        await self._model.run(self._optimizer.load, folder)
+        await self.model.run(self._optimizer.load, folder)
+
+    def _lend_memory(self) -> int:
+        """Leave the optimizer's memory to the sampler's KV cache until the next update, and return its size."""
+        self._optimizer.offload()
+        return_freed_memory(self.model.device)
+        return self.model.memory.optimizer
 
     def _run(self, batch: Batch, loss: Loss, backward: bool) -> Output:
-        """After a failure, the whole batch is done again: without a fast path, or in smaller passes."""
-
-        def work() -> Output:
-            return self._compute(batch, self._pack(batch.episodes), loss, backward)
+        """Compute a batch. After a failure, all of it is done again: without a fast path, or in smaller passes."""
+        compute = partial(self._compute, batch, loss, backward)
 
         def start_over() -> None:
             if backward:
                 self._optimizer.zero_grad()
-            return_freed_memory(self._model.device)
+            return_freed_memory(self.model.device)
 
-        if backward and self._optimizer.has_gradients:  # an earlier batch's would be lost
-            return work()
+        if backward and self._optimizer.has_gradients:  # starting over would lose those of an earlier batch
+            return compute()
         while True:
             try:
-                return self._model.fast.attempt(work, start_over, PATHS)
+                return self.model.fast.attempt(compute, start_over, TRAINING_PATHS)
             except torch.OutOfMemoryError:
-                if self._shrink == _MAX_SHRINK:
+                if self._passes.shrink == _MAX_SHRINK:
                     raise
-            self._shrink *= 2
-            start_over()  # only here is the failed pass's memory free
-            log.warning("The learner ran out of memory, and goes on in passes of %s tokens.", f"{self._budgets[-1]:,}")
+            self._passes.shrink *= 2
+            start_over()  # after the `except`, whose traceback holds the failed pass's tensors
+            tokens = f"{self._passes.max_tokens:,}"
+            log.warning("The learner ran out of memory, and goes on in passes of %s tokens.", tokens)
+
+    def _compute(self, batch: Batch, loss: Loss, backward: bool) -> Output:
+        passes = self._passes
+        return passes.compute(batch, passes.pack(batch.episodes), loss, backward, passes.run_in_turn)

@@ -1,4 +1,4 @@
-"""The trial of the learner's fast paths: a small forward and backward pass, against the plain path."""
+"""The start-up trial of the learner's fast paths: a small forward and backward pass must match the plain path's."""
 
 import math
 import re
@@ -22,34 +22,37 @@ from strop.models.fast_paths.trials import Trial
 from strop.models.model import Model
 
 _Result = tuple[Tensor, dict[str, list[Tensor]]]
-"""Log-probabilities, and gradients by the kind of parameter."""
+"""Log-probabilities, and gradients by the kind of parameter: its name without the layer's number."""
 
-PATHS: tuple[FastPath, ...] = ("cpu_products", "flex_attention", "compile")
-"""Those that a learner uses."""
+TRAINING_PATHS: tuple[FastPath, ...] = ("cpu_products", "flex_attention", "compile")
+"""The fast paths that a learner uses."""
 
-_FLOOR = 0.01
-"""Of the largest gradient. A smaller one, such as that of the keys' bias, is mostly rounding."""
+_NORM_FLOOR = 0.01
+"""As a share of the largest gradient norm, the least that an error is measured against. A smaller gradient, such as
+that of the keys' bias, is mostly rounding."""
 
 
 def training_trial(settings: LearnerSettings) -> Trial:
-    return Trial("training", PATHS, partial(_train, settings), _compare)
+    """Return the trial that each fast path must pass on this machine before a learner uses it."""
+    return Trial("training", TRAINING_PATHS, partial(_train, settings), _compare)
 
 
 def _train(settings: LearnerSettings, model: Model) -> _Result:
-    """Three replies to one prompt. On a GPU, they fill more than a tile."""
-    size, rng = 100 if model.memory.card.is_recent_gpu else 4, np.random.default_rng(0)
+    """Run three replies to one prompt forward and backward. On a GPU they fill more than one attention tile."""
+    size = 100 if model.memory.card.is_recent_gpu else 4
+    rng = np.random.default_rng(0)
     prompt, *replies = (tuple(ids) for ids in rng.integers(model.vocabulary, size=(4, size)).tolist())
     start = Segment(None, "prompt", prompt)
     episodes = [Episode({}, segments=[start, Segment(0, "demonstration", reply)]) for reply in replies]
     batch = Batch(episodes, {"weight": torch.from_numpy(rng.normal(size=3 * size)).float()})
-    if can_replay(config := model.network.config):  # whatever the recipe says
-        model.experts = shape_of(config)
+    if can_replay(model.network.config):  # whether or not the recipe asks for router replay
+        model.experts = shape_of(model.network.config)
     scoring = Scoring(model, 1.0, batch, _loss)
     with torch.enable_grad():
         for micro in pack_cheaply(episodes, [4 * size if model.is_tree else 1]):
-            if model.experts:  # or rounding would choose others
-                experts, chosen = model.experts
-                forced = rng.random((len(micro.ids), model.layers, experts)).argsort()[..., :chosen]
+            if model.experts:  # they are forced, or rounding would make the two paths choose different ones
+                expert_count, top_k = model.experts
+                forced = rng.random((len(micro.ids), model.layers, expert_count)).argsort()[..., :top_k]
                 micro = replace(micro, experts=forced.astype(np.int16))
             hidden = Passes(model, settings, 1.0).hidden(micro)
             hidden.backward(scoring.add(hidden, micro, model.logits))
@@ -66,11 +69,21 @@ def _loss(tokens: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def _compare(fast: _Result, plain: _Result, limit: float) -> str | None:
-    if not (gap := float((fast[0] - plain[0]).abs().mean())) < limit:
-        return f"its log-probabilities differ from the plain path's by {gap:.2g}"
-    norms = {kind: math.hypot(*(float(each.norm()) for each in own)) for kind, own in plain[1].items()}
-    for kind, expected in plain[1].items():
-        distance = math.hypot(*(float(one.dist(other)) for one, other in zip(fast[1][kind], expected, strict=True)))
-        if not (error := distance / max(norms[kind], _FLOOR * max(norms.values()), 1e-30)) < limit:
+    """Return what is wrong with the fast result, if anything. The comparisons are written so that a NaN fails them."""
+    fast_logprobs, fast_gradients = fast
+    plain_logprobs, plain_gradients = plain
+    difference = float((fast_logprobs - plain_logprobs).abs().mean())
+    if not difference < limit:
+        return f"its log-probabilities differ from the plain path's by {difference:.2g}"
+    norms = {kind: _norm(gradients) for kind, gradients in plain_gradients.items()}
+    for kind, gradients in plain_gradients.items():
+        pairs = zip(fast_gradients[kind], gradients, strict=True)
+        distance = math.hypot(*(float(given.dist(expected)) for given, expected in pairs))
+        error = distance / max(norms[kind], _NORM_FLOOR * max(norms.values()), 1e-30)
+        if not error < limit:
             return f"its gradient of {kind} differs from the plain path's by {error:.0%}"
     return None
+
+
+def _norm(tensors: list[Tensor]) -> float:
+    return math.hypot(*(float(tensor.norm()) for tensor in tensors))

@@ -8,7 +8,7 @@ import transformers
 
 from strop.chat.codec import Codec
 from strop.learning.learner import LearnerSettings
-from strop.learning.rank import World
+from strop.learning.world import World
 from strop.models import hardware
 from strop.models.loading import files
 from strop.models.memory.budget import MemoryBudget

@@ -15,9 +15,10 @@ from strop.config.recipe import Recipe
 from strop.config.resolve import resolve
 from strop.errors import InputError, LearnerLost, Outage
 from strop.learning.learner import Learner
-from strop.learning.rank import Rank, World
+from strop.learning.rank import Rank
 from strop.learning.registry import find_backend
 from strop.learning.sharded import ShardedLearner, WorkerGroup
+from strop.learning.world import World
 from strop.models.model import Model
 from strop.runs.folder import RunFolder
 from strop.runtime.cluster import user_code
@@ -67,12 +68,12 @@ class RayLauncher(Launcher):
                 worker, name, Device.to_shard, device.local, model_class, plan.model, trained, self.memory.budget
             )
             return await Remote.create(
-                worker, name, backend, model.local, settings, plan.adam, plan.learner_temperature, world.local
+                worker, name, Rank, backend, model.local, settings, plan.adam, plan.learner_temperature, world.local
             )
 
         ranks = run_now(together(map(make_rank, self._devices, self._worlds)))
-        places = run_now(together(rank.call(Rank.place) for rank in ranks))
-        return ShardedLearner(self._worker_group, ranks, places, settings.max_context_ranks)
+        infos = run_now(together(rank.call(Rank.info) for rank in ranks))
+        return ShardedLearner(self._worker_group, ranks, infos, settings.max_context_ranks)
 
     def embedded_sampler(self, trained: Path | None) -> Placed:
         plan = self.plan

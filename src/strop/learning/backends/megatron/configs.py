@@ -1,4 +1,4 @@
-"""Megatron's three configurations, from transformers' and from the recipe."""
+"""Makes Megatron's configurations of the model, data parallelism and the optimizer, and checks a recipe for them."""
 
 from collections.abc import Mapping
 from importlib.metadata import version
@@ -11,21 +11,22 @@ from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.transformer_block import get_num_layers_to_build
 
 from strop.errors import InputError
-from strop.learning.backends.options import OURS, UNTRIED, arguments, because, check_options, options_for
+from strop.learning.backend import Job
+from strop.learning.backends.options import SET_BY_STROP, UNTRIED, because, check_options, options_for, parameters_of
 from strop.learning.optimizer import Adam
-from strop.learning.rank import Job
 from strop.models import experts, rope
+from strop.settings import refuse_unused
 
-_KINDS = ("llama", "qwen2", "qwen3", "qwen3_moe")
-# Of its 300 others, many change the model or the gradient, and some are read only by its own training scripts.
-_TAKEN = """
+_MODEL_TYPES = ("llama", "qwen2", "qwen3", "qwen3_moe")
+# Of its 300 other options, many change the model or the gradient, and some are read only by its own training scripts.
+_ALLOWED = """
     tensor_model_parallel_size sequence_parallel expert_model_parallel_size expert_tensor_parallel_size
     pipeline_model_parallel_size num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage
     use_megatron_fsdp data_parallel_sharding_strategy suggested_communication_unit_size
     num_distributed_optimizer_instances pad_buckets_for_high_nccl_busbw bias_activation_fusion bias_dropout_fusion
 """
-_WITHHELD = {
-    **because(OURS, "min_lr decoupled_lr decoupled_min_lr optimizer fp16 loss_scale"),
+_REFUSED = {
+    **because(SET_BY_STROP, "min_lr decoupled_lr decoupled_min_lr optimizer fp16 loss_scale"),
     **because("set learner.activation_checkpointing", "recompute_granularity recompute_method recompute_num_layers"),
     **because(
         "the gradient would depend on how a batch is split",
@@ -41,32 +42,41 @@ STRATEGIES = ("optim", "optim_grads", "optim_grads_params")
 
 
 def check(job: Job) -> None:
+    """Raise an InputError for a model, a setting or an option that this back end does not take."""
+    _check_features(job)
+    receivers = TransformerConfig, DistributedDataParallelConfig, OptimizerConfig
+    all_options: set[str] = set()
+    for receiver in receivers:
+        all_options.update(parameters_of(receiver))
+    untried = all_options - set(_ALLOWED.split())
+    ours = _model_fields(job.config, torch.float32) | _DDP_FIELDS | _optimizer_fields(Adam(), torch.float32)
+    check_options(job, receivers, dict.fromkeys(untried, UNTRIED) | dict.fromkeys(ours, SET_BY_STROP) | _REFUSED)
+    try:
+        model = transformer_config(job.config, torch.float32, job.settings.options)
+        _check_layout(model, job.ranks)
+        _check_sharding(model, job.settings.options, job.ranks)
+    except (ValueError, AssertionError, ArithmeticError, TypeError) as error:  # Megatron raises all of these
+        raise InputError(f"learner.options: {error}") from None
+
+
+def _check_features(job: Job) -> None:
     config, settings = job.config, job.settings
-    if config.model_type not in _KINDS:
-        raise InputError(
-            f"learner: megatron takes {', '.join(_KINDS)}, and not a {config.model_type} model. Set learner=native"
-        )
-    lacking = {
+    if config.model_type not in _MODEL_TYPES:
+        known = ", ".join(_MODEL_TYPES)
+        raise InputError(f"learner: megatron takes {known}, and not a {config.model_type} model. Set learner=native")
+    has_biases = vars(config).get("attention_bias") or vars(config).get("mlp_bias")
+    unsupported = {
         "model.lora": job.model.lora,
         "learner.offload": settings.offload,
         "learner.max_context_ranks": settings.max_context_ranks > 1,
         "learner.shard_ranks": settings.shard_ranks,
-        "a model with `attention_bias` or `mlp_bias`": vars(config).get("attention_bias")
-        or vars(config).get("mlp_bias"),
+        "a model with `attention_bias` or `mlp_bias`": has_biases,
         f"a model with the activation {config.hidden_act}": config.hidden_act != "silu",
         "a rotary scaling that depends on length": rope.depends_on_length(config),
     }
-    for name in (name for name, is_asked in lacking.items() if is_asked):
-        raise InputError(f"learner: megatron does not take {name}. `learner: native` does")
-    ours = {**_of_model(config, torch.float32), **_BUFFERS, **_of_adam(Adam(), torch.float32)}
-    takers = TransformerConfig, DistributedDataParallelConfig, OptimizerConfig
-    untried = {name for taker in takers for name in arguments(taker)} - set(_TAKEN.split())
-    check_options(job, takers, dict.fromkeys(untried, UNTRIED) | dict.fromkeys(ours, OURS) | _WITHHELD)
-    try:
-        _check_layout(model := for_model(config, torch.float32, settings.options), job.ranks)
-        _check_sharding(model, settings.options, job.ranks)
-    except (ValueError, AssertionError, ArithmeticError, TypeError) as error:  # Megatron raises all of these
-        raise InputError(f"learner.options: {error}") from None
+    for feature, is_asked_for in unsupported.items():
+        if is_asked_for:
+            raise InputError(f"learner: megatron does not take {feature}. `learner: native` does")
 
 
 def _check_layout(model: Any, ranks: int) -> None:
@@ -88,50 +98,54 @@ def _check_layout(model: Any, ranks: int) -> None:
 
 def _check_sharding(model: Any, options: Mapping[str, Any], ranks: int) -> None:
     tensor, stages = model.tensor_model_parallel_size, model.pipeline_model_parallel_size
-    parts = [tensor * stages, ranks_over_experts(model) * stages]
-    buffers = for_buffers(options)
-    instances = buffers.num_distributed_optimizer_instances
-    if instances < 1 or any(ranks // each % instances for each in parts):
-        raise ValueError(f"num_distributed_optimizer_instances must divide the {ranks // max(parts)} copies")
-    if not buffers.use_megatron_fsdp:
-        for name in {"data_parallel_sharding_strategy", "suggested_communication_unit_size"} & options.keys():
-            raise ValueError(f"{name} has no effect without use_megatron_fsdp")
-    elif buffers.data_parallel_sharding_strategy not in STRATEGIES:
+    ranks_per_copy = [tensor * stages, ranks_over_experts(model) * stages]  # of the dense layers, and of the experts
+    ddp = ddp_config(options)
+    instances = ddp.num_distributed_optimizer_instances
+    if instances < 1 or any(ranks // size % instances for size in ranks_per_copy):
+        raise ValueError(f"num_distributed_optimizer_instances must divide the {ranks // max(ranks_per_copy)} copies")
+    if not ddp.use_megatron_fsdp:
+        fsdp_options = {"data_parallel_sharding_strategy", "suggested_communication_unit_size"}
+        refuse_unused(fsdp_options & options.keys(), "without use_megatron_fsdp")
+    elif ddp.data_parallel_sharding_strategy not in STRATEGIES:
         raise ValueError(f"data_parallel_sharding_strategy is one of {', '.join(STRATEGIES)}")
     elif stages > 1 or instances > 1:
         raise ValueError("use_megatron_fsdp goes with neither a pipeline nor num_distributed_optimizer_instances")
-    elif ranks < 2 * max(parts):  # with one copy, it doubles the gradient at each pass
-        raise ValueError(f"use_megatron_fsdp needs cluster.learners to be {2 * max(parts)} or more here")
+    elif ranks < 2 * max(ranks_per_copy):  # with one copy, it doubles the gradient at each pass
+        raise ValueError(f"use_megatron_fsdp needs cluster.learners to be {2 * max(ranks_per_copy)} or more here")
     elif tensor > 1 and version("megatron-core").startswith("0.16."):  # it looks for Transformer Engine's layers
         raise ValueError("use_megatron_fsdp with tensor parallelism needs megatron-core 0.21, and so Python 3.12")
 
 
 def ranks_over_experts(model: Any) -> int:
-    """How many have one copy of a layer's experts between them."""
+    """Return how many ranks hold one copy of a layer's experts between them."""
     return int(model.expert_model_parallel_size * model.expert_tensor_parallel_size)
 
 
-def for_model(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
+def transformer_config(config: Any, dtype: torch.dtype, options: Mapping[str, Any]) -> Any:
+    """Return Megatron's `TransformerConfig`, from transformers' configuration and `learner.options`."""
     defaults = {"sequence_parallel": options.get("tensor_model_parallel_size", 1) > 1}
-    return TransformerConfig(**_of_model(config, dtype), **defaults | options_for(TransformerConfig, options))
+    return TransformerConfig(**_model_fields(config, dtype), **defaults | options_for(TransformerConfig, options))
 
 
-def for_buffers(options: Mapping[str, Any]) -> Any:
+def ddp_config(options: Mapping[str, Any]) -> Any:
+    """Return Megatron's `DistributedDataParallelConfig`, from `learner.options`."""
     defaults = {"data_parallel_sharding_strategy": "optim_grads_params"} if options.get("use_megatron_fsdp") else {}
-    own = defaults | options_for(DistributedDataParallelConfig, options)
-    return DistributedDataParallelConfig(**options_for(DistributedDataParallelConfig, _BUFFERS), **own)
+    chosen = defaults | options_for(DistributedDataParallelConfig, options)
+    return DistributedDataParallelConfig(**options_for(DistributedDataParallelConfig, _DDP_FIELDS), **chosen)
 
 
-def for_optimizer(adam: Adam, dtype: torch.dtype) -> Any:
-    return OptimizerConfig(**_of_adam(adam, dtype))
+def optimizer_config(adam: Adam, dtype: torch.dtype) -> Any:
+    """Return Megatron's `OptimizerConfig`."""
+    return OptimizerConfig(**_optimizer_fields(adam, dtype))
 
 
-def _of_model(config: Any, dtype: torch.dtype) -> dict[str, Any]:
-    count, chosen = experts.shape_of(config) or (None, 2)
-    routed = [
-        int(number not in config.mlp_only_layers and not (number + 1) % config.decoder_sparse_step)
-        for number in range(config.num_hidden_layers if count else 0)
-    ]
+def _model_fields(config: Any, dtype: torch.dtype) -> dict[str, Any]:
+    expert_count, top_k = experts.shape_of(config) or (None, 2)
+    layer_has_experts = []
+    if expert_count:
+        for number in range(config.num_hidden_layers):
+            is_sparse = number not in config.mlp_only_layers and (number + 1) % config.decoder_sparse_step == 0
+            layer_has_experts.append(int(is_sparse))
     return {
         "num_layers": config.num_hidden_layers,
         "hidden_size": config.hidden_size,
@@ -146,11 +160,11 @@ def _of_model(config: Any, dtype: torch.dtype) -> dict[str, Any]:
         "add_bias_linear": False,
         "add_qkv_bias": config.model_type == "qwen2",
         "qk_layernorm": config.model_type.startswith("qwen3"),
-        "num_moe_experts": count,
-        "moe_router_topk": chosen,
-        "moe_layer_freq": routed or 1,
-        "moe_ffn_hidden_size": count and config.moe_intermediate_size,
-        "moe_router_pre_softmax": bool(count) and not config.norm_topk_prob,
+        "num_moe_experts": expert_count,
+        "moe_router_topk": top_k,
+        "moe_layer_freq": layer_has_experts or 1,
+        "moe_ffn_hidden_size": config.moe_intermediate_size if expert_count else None,
+        "moe_router_pre_softmax": bool(expert_count) and not config.norm_topk_prob,
         "moe_router_dtype": "fp32",
         "moe_router_load_balancing_type": "none",
         "moe_token_dispatcher_type": "alltoall",  # the one that lets ranks have passes of different lengths
@@ -164,7 +178,7 @@ def _of_model(config: Any, dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
-_BUFFERS = {
+_DDP_FIELDS = {
     "use_distributed_optimizer": True,
     "grad_reduce_in_fp32": True,
     "megatron_fsdp_main_grads_dtype": torch.float32,
@@ -172,7 +186,7 @@ _BUFFERS = {
 }
 
 
-def _of_adam(adam: Adam, dtype: torch.dtype) -> dict[str, Any]:
+def _optimizer_fields(adam: Adam, dtype: torch.dtype) -> dict[str, Any]:
     return {
         "lr": 0.0,
         "weight_decay": adam.weight_decay,

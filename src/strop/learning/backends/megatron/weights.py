@@ -1,4 +1,7 @@
-"""Which parts of transformers' tensors a rank's Megatron parameters are. One table serves both ways."""
+"""Maps between transformers' whole tensors and the local parameters of one Megatron rank.
+
+The same links serve to load weights and to export them, so there is no conversion step and no second table.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -10,7 +13,7 @@ from torch import Tensor
 
 View = Callable[[Tensor], Tensor]
 
-_WHOLE = {
+_REPLICATED = {
     "decoder.final_layernorm.weight": "model.norm.weight",
     "input_layernorm.weight": "input_layernorm.weight",
     "pre_mlp_layernorm.weight": "post_attention_layernorm.weight",
@@ -18,7 +21,7 @@ _WHOLE = {
     "self_attention.k_layernorm.weight": "self_attn.k_norm.weight",
     "mlp.router.weight": "mlp.gate.weight",
 }
-_BY_COLUMNS = {
+_SPLIT_BY_COLUMNS = {
     "self_attention.linear_proj.weight": "self_attn.o_proj.weight",
     "mlp.linear_fc2.weight": "mlp.down_proj.weight",
 }
@@ -26,75 +29,84 @@ _BY_COLUMNS = {
 
 @dataclass(frozen=True)
 class Link:
-    """Two views with the same elements in the same order."""
+    """Ties a part of a whole tensor to a part of a local one, by two views that have the same elements in order."""
 
     name: str
-    """transformers'."""
+    """transformers' name for the whole tensor."""
     of_whole: View = lambda whole: whole
-    of_own: View = lambda own: own
+    of_local: View = lambda local: local
 
-    def take(self, whole: Tensor, own: Tensor) -> None:
-        (part := self.of_own(own)).copy_(self.of_whole(whole).reshape(part.shape))
+    def copy_to_local(self, whole: Tensor, local: Tensor) -> None:
+        part = self.of_local(local)
+        part.copy_(self.of_whole(whole).reshape(part.shape))
 
-    def give(self, own: Tensor, whole: Tensor) -> None:
-        (part := self.of_whole(whole)).copy_(self.of_own(own).reshape(part.shape))
+    def copy_to_whole(self, local: Tensor, whole: Tensor) -> None:
+        part = self.of_whole(whole)
+        part.copy_(self.of_local(local).reshape(part.shape))
 
 
 def links_of(network: Any, shapes: Mapping[str, Any]) -> dict[str, list[Link]]:
-    """By the name of each of Megatron's parameters. `shapes` are those of transformers'."""
+    """Return the links of each of Megatron's parameters, by its name. `shapes` are those of the whole tensors."""
     links = {}
     for name, _ in network.named_parameters():
         if in_layer := re.fullmatch(r"decoder\.layers\.(\d+)\.(.*)", name):
             layer = network.decoder.layers[int(in_layer[1])]
-            links[name] = list(_in_layer(in_layer[2], f"model.layers.{layer.layer_number - 1}.", network.config))
-        elif name in _WHOLE:
-            links[name] = [Link(_WHOLE[name])]
+            links[name] = list(_layer_links(in_layer[2], f"model.layers.{layer.layer_number - 1}.", network.config))
+        elif name in _REPLICATED:
+            links[name] = [Link(_REPLICATED[name])]
         elif name.startswith("output_layer.") and "value_head.weight" in shapes:
             links[name] = [Link(name.replace("output_layer", "value_head"))]
         else:
             is_head = name == "output_layer.weight" and "lm_head.weight" in shapes
-            theirs = "lm_head.weight" if is_head else "model.embed_tokens.weight"
-            links[name] = [_words(theirs, shapes[theirs][0], network.vocab_size)]
+            whole_name = "lm_head.weight" if is_head else "model.embed_tokens.weight"
+            links[name] = [_embedding_link(whole_name, shapes[whole_name][0], network.vocab_size)]
     return links
 
 
-def _words(name: str, rows: int, padded: int) -> Link:
-    each = padded // parallel_state.get_tensor_model_parallel_world_size()
-    start = each * parallel_state.get_tensor_model_parallel_rank()
-    return Link(name, lambda whole: whole[start : start + each], lambda own: own[: rows - start])
+def _embedding_link(name: str, rows: int, padded: int) -> Link:
+    """The vocabulary is padded to a multiple of the tensor-parallel size, so a rank may have spare rows."""
+    rows_per_rank = padded // parallel_state.get_tensor_model_parallel_world_size()
+    start = rows_per_rank * parallel_state.get_tensor_model_parallel_rank()
+    return Link(name, lambda whole: whole[start : start + rows_per_rank], lambda local: local[: rows - start])
 
 
-def _in_layer(name: str, layer: str, config: Any) -> Iterator[Link]:
-    ranks, rank = config.tensor_model_parallel_size, parallel_state.get_tensor_model_parallel_rank()
-    if name in _WHOLE:
-        yield Link(layer + _WHOLE[name])
-    elif name in _BY_COLUMNS:
-        yield Link(layer + _BY_COLUMNS[name], lambda whole: whole.chunk(ranks, 1)[rank])
+def _layer_links(name: str, layer: str, config: Any) -> Iterator[Link]:
+    ranks = config.tensor_model_parallel_size
+    rank = parallel_state.get_tensor_model_parallel_rank()
+    if name in _REPLICATED:
+        yield Link(layer + _REPLICATED[name])
+    elif name in _SPLIT_BY_COLUMNS:
+        yield Link(layer + _SPLIT_BY_COLUMNS[name], lambda whole: whole.chunk(ranks, 1)[rank])
     elif name == "mlp.linear_fc1.weight":
         for half, part in enumerate(("gate", "up")):
             yield Link(f"{layer}mlp.{part}_proj.weight", _chunk(ranks, rank), _chunk(2, half))
     elif name.startswith("self_attention.linear_qkv."):
-        for place, part in enumerate("qkv"):
-            theirs = f"{layer}self_attn.{part}_proj.{name.rpartition('.')[2]}"
-            yield Link(theirs, _chunk(ranks, rank), _of_each_group(config, place))
+        for index, part in enumerate("qkv"):
+            whole_name = f"{layer}self_attn.{part}_proj.{name.rpartition('.')[2]}"
+            yield Link(whole_name, _chunk(ranks, rank), _qkv_part(config, index))
     elif expert := re.fullmatch(r"mlp\.experts\.local_experts\.(\d+)\.linear_fc([12])\.weight", name):
-        here = config.num_moe_experts // config.expert_model_parallel_size
-        number = here * parallel_state.get_expert_model_parallel_rank() + int(expert[1])
-        ranks, rank = config.expert_tensor_parallel_size, parallel_state.get_expert_tensor_parallel_rank()
-        if expert[2] == "1":
-            gate_and_up: View = lambda whole: whole[number].unflatten(0, (2, ranks, -1))[:, rank]  # noqa: E731
-            yield Link(f"{layer}mlp.experts.gate_up_proj", gate_and_up)
-        else:
-            yield Link(f"{layer}mlp.experts.down_proj", lambda whole: whole[number].chunk(ranks, 1)[rank])
+        yield _expert_link(layer, int(expert[1]), expert[2] == "1", config)
     else:
         raise KeyError(f"transformers' model has nothing for Megatron's {name}")
+
+
+def _expert_link(layer: str, local_number: int, is_gate_and_up: bool, config: Any) -> Link:
+    """transformers stacks a layer's experts in one tensor, where Megatron has a module for each of a rank's own."""
+    experts_per_rank = config.num_moe_experts // config.expert_model_parallel_size
+    number = experts_per_rank * parallel_state.get_expert_model_parallel_rank() + local_number
+    ranks = config.expert_tensor_parallel_size
+    rank = parallel_state.get_expert_tensor_parallel_rank()
+    if is_gate_and_up:
+        name = f"{layer}mlp.experts.gate_up_proj"
+        return Link(name, lambda whole: whole[number].unflatten(0, (2, ranks, -1))[:, rank])
+    return Link(f"{layer}mlp.experts.down_proj", lambda whole: whole[number].chunk(ranks, 1)[rank])
 
 
 def _chunk(count: int, number: int) -> View:
     return lambda tensor: tensor.chunk(count)[number]
 
 
-def _of_each_group(config: Any, place: int) -> View:
-    """For each key head in turn, Megatron has its queries, its key and its value."""
+def _qkv_part(config: Any, index: int) -> View:
+    """Return the view of the queries, keys or values (0, 1 or 2). Megatron interleaves them, key head by key head."""
     sizes = [config.kv_channels * heads for heads in (config.num_attention_heads // config.num_query_groups, 1, 1)]
-    return lambda own: own.unflatten(0, (-1, sum(sizes))).split(sizes, 1)[place]
+    return lambda local: local.unflatten(0, (-1, sum(sizes))).split(sizes, 1)[index]

@@ -1,0 +1,180 @@
+"""The `megatron` back end. transformers' model gives Megatron's its weights, and is then kept only for its names."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
+from torch import Tensor
+
+from strop.errors import InputError
+from strop.learning.backend import Job, ModelShard, RankContext
+from strop.learning.backends.megatron import configs
+from strop.learning.backends.megatron.network import Network
+from strop.learning.backends.megatron.optimizer import DistributedAdam
+from strop.learning.backends.megatron.weights import Link, links_of
+from strop.learning.gathering import ABSENT
+from strop.learning.learner import LearnerSettings
+from strop.learning.optimizer import MOMENTS, read_state
+from strop.learning.packing import MicroBatch
+from strop.learning.passes import recomputes
+from strop.learning.scoring import Scoring
+from strop.learning.world import World
+from strop.models.memory.footprint import Footprint
+
+
+class MegatronBackend:
+    """A `Backend` on Megatron-Core's GPT model, with tensor, pipeline and expert parallelism."""
+
+    def check(self, job: Job) -> None:
+        configs.check(job)
+
+    def bytes_held(self, job: Job, footprint: Footprint) -> int:
+        config = configs.transformer_config(job.config, torch.float32, job.settings.options)
+        ddp_config = configs.ddp_config(job.settings.options)
+        total = footprint.parameters
+        in_experts = 0
+        if config.num_moe_experts:
+            per_expert = 3 * config.hidden_size * config.moe_ffn_hidden_size
+            in_experts = sum(config.moe_layer_freq) * config.num_moe_experts * per_expert
+        # The parameters that a rank computes with, and those that it has of state that is sharded over all copies too.
+        dense = (total - in_experts) / config.tensor_model_parallel_size
+        computed = (dense + in_experts / configs.ranks_over_experts(config)) / config.pipeline_model_parallel_size
+        sharded = total * ddp_config.num_distributed_optimizer_instances / job.ranks
+        # Bytes a parameter, in the order in which the strategies shard them: Adam's state, gradients, weights.
+        sizes = [footprint.optimizer / total, 4, footprint.weights / total]
+        sharded_kinds = 1
+        if ddp_config.use_megatron_fsdp:
+            sharded_kinds += configs.STRATEGIES.index(ddp_config.data_parallel_sharding_strategy)
+        return int(sharded * sum(sizes[:sharded_kinds]) + computed * sum(sizes[sharded_kinds:]))
+
+    def takes_fast_paths(self, settings: LearnerSettings) -> bool:
+        return False
+
+    def shard(self, context: RankContext) -> ModelShard:
+        return MegatronShard(context)
+
+
+class MegatronShard:
+    """A `ModelShard` under Megatron-Core. Here, "whole" tensors are transformers', and "local" ones are Megatron's."""
+
+    copy_group = None
+
+    @torch.no_grad()
+    def __init__(self, context: RankContext) -> None:
+        model, options = context.model, context.settings.options
+        self._model = model
+        self._settings = context.settings
+        self._trained_names = context.trained_names
+        config = configs.transformer_config(model.network.config, model.dtype, options)
+        ddp_config = configs.ddp_config(options)
+        _initialize_groups(config, ddp_config, context.world)
+        self.data_parallel_rank: int = parallel_state.get_data_parallel_rank()
+
+        network = Network(config, model).to(model.device, model.dtype)
+        whole = model.named_parameters()
+        self._whole_shapes = {name: parameter.shape for name, parameter in whole.items()}
+        self._local_shapes = {name: parameter.shape for name, parameter in network.named_parameters()}
+        self._links = links_of(network, self._whole_shapes)
+        self._holders = defaultdict[str, list[tuple[str, Link]]](list)
+        """By transformers' name, the local parameters that have a part of that tensor."""
+        for name, parameter in network.named_parameters():
+            parameter.copy_(self._local_tensor(name, whole))
+            for link in self._links[name]:
+                self._holders[link.name].append((name, link))
+
+        with torch.enable_grad():
+            self._adam = DistributedAdam(network, ddp_config, configs.optimizer_config(context.adam, model.dtype))
+        self._fill_optimizer(None, whole)  # Megatron has made its master weights from rounded ones
+        for name in self._trained_names:
+            whole[name].data = torch.empty(0)
+
+    @property
+    def steps(self) -> int:
+        return self._adam.steps
+
+    def run_passes(
+        self, micro_batches: Sequence[MicroBatch], scoring: Scoring, context_group: dist.ProcessGroup | None
+    ) -> None:
+        # Ranks that swap tokens for their experts must all recompute, or none.
+        longest = max(len(micro.ids) for micro in micro_batches)
+        wanted = torch.is_grad_enabled() and recomputes(self._settings, longest, self._model.memory)
+        recompute = torch.tensor(int(wanted))
+        dist.all_reduce(recompute, dist.ReduceOp.MAX)
+
+        def forward(remaining: Iterator[MicroBatch], network: Any) -> tuple[Tensor, Any]:
+            micro = next(remaining)
+            output = network(micro, bool(recompute), lambda hidden, head: scoring.add(hidden, micro, head))
+            return output, lambda loss: (loss, torch.tensor(0), None)
+
+        get_forward_backward_func()(
+            forward_step_func=forward,
+            data_iterator=iter(micro_batches),
+            model=self._adam.wrapped,
+            num_microbatches=len(micro_batches),
+            seq_length=1,  # the stages tell each other their lengths
+            micro_batch_size=1,
+            forward_only=not torch.is_grad_enabled(),
+        )
+
+    def step(self, learning_rate: float) -> float:
+        return self._adam.step(learning_rate)
+
+    def held(self, name: str, moment: str | None = None) -> tuple[int, Tensor]:
+        if name not in self._trained_names:  # a critic's output embeddings
+            return 0, self._model.named_parameters()[name].detach().view(-1)
+        holders = [(local_name, link) for local_name, link in self._holders[name] if local_name in self._adam.shards]
+        whole = torch.full(self._whole_shapes[name] if holders else [0], ABSENT, device=self._model.device)
+        for local_name, link in holders:
+            shard = self._adam.shards[local_name]
+            local = whole.new_full(self._local_shapes[local_name], ABSENT)
+            local.view(-1)[shard.elements] = shard.values(moment)
+            link.copy_to_whole(local, whole)
+        return 0, whole.view(-1)
+
+    def load_optimizer(self, folder: Path) -> None:
+        states = read_state(folder)
+        if not states:
+            return
+        for moment in MOMENTS:
+            self._fill_optimizer(moment, {name: state[moment] for name, state in states.items()})
+        self._adam.resume_at(int(states[self._trained_names[0]]["step"]))
+
+    def _fill_optimizer(self, moment: str | None, whole: Mapping[str, Tensor]) -> None:
+        """Set this rank's master weights, or one of Adam's moments, from whole tensors."""
+        for name, shard in self._adam.shards.items():
+            shard.values(moment).copy_(self._local_tensor(name, whole).view(-1)[shard.elements])
+
+    def _local_tensor(self, name: str, whole: Mapping[str, Tensor]) -> Tensor:
+        """Return a tensor in the layout of Megatron's parameter of this name, put together from whole tensors."""
+        local = torch.zeros(self._local_shapes[name])
+        for link in self._links[name]:
+            link.copy_to_local(whole[link.name], local)
+        return local
+
+
+def _initialize_groups(config: Any, ddp_config: Any, world: World) -> None:
+    try:
+        torch.cuda.current_device()
+    except (AssertionError, RuntimeError):
+        raise InputError("learner: Megatron-Core runs only on CUDA GPUs. On a CPU, set learner=native") from None
+    if parallel_state.model_parallel_is_initialized():  # a critic uses the groups of the policy
+        return
+    parallel_state.initialize_model_parallel(
+        config.tensor_model_parallel_size,
+        config.pipeline_model_parallel_size,
+        expert_model_parallel_size=config.expert_model_parallel_size,
+        expert_tensor_parallel_size=config.expert_tensor_parallel_size,
+        num_distributed_optimizer_instances=ddp_config.num_distributed_optimizer_instances,
+        distributed_timeout_minutes=world.timeout.total_seconds() / 60,
+        create_gloo_process_groups=False,
+    )
+    model_parallel_cuda_manual_seed(0)
+
+
+BACKEND = MegatronBackend()

@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import tiny, trees
+from support import ranks, tiny, trees
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoModelForCausalLM
 
@@ -17,6 +17,7 @@ from strop.learning.optimizer import Adam, Optimizer
 from strop.learning.packing import pack_cheaply
 from strop.learning.single_device import SingleDeviceLearner
 from strop.models.memory.budget import MemoryBudget
+from strop.models.model import Model
 
 cached_model = functools.cache(tiny.load)
 
@@ -148,3 +149,11 @@ def test_a_gradient_that_is_not_finite_reaches_neither_weights_nor_optimizer():
     parameter.sum().backward()
     assert optimizer.step(0.1) == pytest.approx(math.sqrt(2))
     assert parameter.tolist() == pytest.approx([0.9, 0.9])
+
+
+@pytest.mark.parametrize(("lora", "ratio"), [(None, 3), ({"rank": 2}, 2)])
+def test_a_backward_pass_counts_the_operations_for_the_gradients_that_it_makes(lora, ratio, model_folder):
+    learner = ranks.one_device(Model, {"path": model_folder(), "lora": lora}, None, {}, Adam())
+    batch = trees.batch_of(trees.MIXED)
+    forward = asyncio.run(learner.forward(batch))
+    assert asyncio.run(learner.forward_backward(batch, ranks.policy_loss)).flops == ratio * forward.flops > 0

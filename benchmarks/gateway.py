@@ -18,7 +18,7 @@ from starlette.responses import JSONResponse
 from transformers import AutoTokenizer
 
 from strop.agents.agent import find_agent
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.runner import Runner
 from strop.agents.settings import AgentSettings
 from strop.chat.chat import Chat
@@ -47,7 +47,7 @@ class Echo:
         reply = tuple(self._codec.encode(word + self._end))
         return Generation(reply, (0.0,) * len(reply), (0,) * len(reply), "stop_id")
 
-    def session(self, most_sampled):
+    def session(self, max_sampled_tokens):
         return contextlib.nullcontext(self.generate)
 
 
@@ -79,8 +79,8 @@ async def play(chat, http, routes, episodes, at_once, sentences):
         await all_are_open.wait()
 
     async def one(number):
-        task, rules = Task({"number": number}, "", [], None), Rules(SamplingParams(99), TURNS, 100_000)
-        [episode] = await runner.group(Echo(chat), task, 1, rules)
+        task, limits = Task({"number": number}, "", [], None), EpisodeLimits(SamplingParams(99), TURNS, 100_000)
+        [episode] = await runner.group(Echo(chat), task, 1, limits)
         words = re.findall(r"code\w+", chat.codec.decode(episode.ids(len(episode.segments) - 1)))
         assert words == [f"code{number}x{turn // 2}" for turn in range(2 * TURNS)] and len(episode.leaves) == 1
 

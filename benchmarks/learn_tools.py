@@ -13,7 +13,7 @@ from pathlib import Path
 import strop
 from strop.data.sources import SourceSettings
 from strop.services.retrieval.index import Index, build
-from strop.tools.built_in.search import listing
+from strop.tools.built_in.search import format_passages
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -92,7 +92,7 @@ def search_task(folder, xquad):
     index = Index(build(SourceSettings(use=str(corpus)), None, folder / "index"))
     shown = []
     for row in train[:240]:
-        found = listing([passage["contents"] for passage, _ in index.hits(row["prompt"], 1)])
+        found = format_passages([passage["contents"] for passage, _ in index.hits(row["prompt"], 1)])
         answer = f"<answer>{row['answer'][0]}</answer>"
         shown.append(demonstration(row["prompt"], "search", {"query": row["prompt"]}, found, answer))
     system = "Look the question up with <search>query</search>. Then answer briefly, as <answer>text</answer>."

@@ -49,7 +49,7 @@ class SimulatedReplica:
             self._cached.add(key)
         return known
 
-    async def generate(self, ids, params, stay):
+    async def generate(self, ids, params, session):
         started = time.thread_time()
         self._tally.prefilled += len(ids) - self._cache(ids)
         sampled = tuple(self._encode(f"{text(params.seed, 30)} <look>{params.seed % 10**6}</look>"))
@@ -61,7 +61,7 @@ class SimulatedReplica:
     async def release(self, until_update=False):
         return Usage()
 
-    async def end_stay(self, stay):
+    async def end_session(self, session):
         pass
 
     async def check(self):

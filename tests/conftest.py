@@ -11,7 +11,7 @@ from hypothesis import settings
 
 from strop.cli.main import main
 from strop.errors import InputError
-from strop.sandbox.local import Launcher
+from strop.sandbox.local import SandboxLauncher
 from strop.sandbox.settings import SandboxSettings
 
 if os.environ.get("PYTEST_XDIST_WORKER"):  # the other has a core too
@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def bubblewrap():
     try:
-        Launcher.that_works(SandboxSettings())
+        SandboxLauncher.first_working(SandboxSettings())
     except InputError as error:
         (pytest.fail if os.environ.get("REQUIRE_SANDBOX") else pytest.skip)(str(error).splitlines()[0])
 

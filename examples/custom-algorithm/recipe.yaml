@@ -5,7 +5,7 @@ data:
   eval: test.jsonl
 reward: reward.py:word_count
 algorithm:
-  credit: algorithm.py:rank_advantage
+  advantage: algorithm.py:rank_advantage
   loss: algorithm.py:gentle_clip_loss
 rollout: {samples_per_task: 8, max_turns: 1, max_tokens_per_turn: 24}
 train:

@@ -19,7 +19,7 @@ def _entry_points(group: str) -> dict[str, EntryPoint]:
     return {entry_point.name: entry_point for entry_point in entry_points(group=f"strop.{group}")}
 
 
-class WithPlugins(Mapping[str, Any]):
+class PluginRegistry(Mapping[str, Any]):
     """A registry of parts by name: the built-in ones, and those of the entry point group `strop.<group>`.
 
     A plugin is imported only when it is looked up, and cannot replace a built-in part of the same name.

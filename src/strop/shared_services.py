@@ -4,22 +4,22 @@ import contextlib
 from collections.abc import AsyncIterator
 from functools import cached_property
 
-from strop.sandbox.pool import Sandboxes
+from strop.sandbox.pool import SandboxPool
 from strop.sandbox.settings import SandboxSettings
-from strop.services.http import Http
+from strop.services.http import HttpClient
 
 
 class Services:
     """One HTTP client and one pool of sandboxes. The toolbox has an instance, and the grader has another."""
 
     def __init__(self, sandbox: SandboxSettings | None = None) -> None:
-        self.http = Http()
+        self.http = HttpClient()
         self.sandbox_settings = sandbox or SandboxSettings()
 
     @cached_property
-    def sandboxes(self) -> Sandboxes:
+    def sandboxes(self) -> SandboxPool:
         """The pool of sandboxes. It is made on first use, since a recipe that runs no code needs no isolation."""
-        return Sandboxes(self.sandbox_settings, self.http)
+        return SandboxPool(self.sandbox_settings, self.http)
 
     @property
     def has_sandboxes(self) -> bool:

@@ -14,7 +14,7 @@ from support.servers import ask, started
 
 import strop
 from strop.agents.agent import find_agent
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.runner import Runner
 from strop.agents.settings import AgentSettings
 from strop.data.tasks import Task
@@ -129,7 +129,7 @@ def test_an_outside_agents_time_starts_when_it_opens_and_its_silence_is_an_outag
         async with runner.workers():
             task, url = Task({}, "row", [], None), f"{agent._gateway.listener.url}/episodes"
             playing = asyncio.create_task(
-                runner.group(ScriptedSampler(chat, []), task, 1, Rules(SamplingParams(9), 4, 99))
+                runner.group(ScriptedSampler(chat, []), task, 1, EpisodeLimits(SamplingParams(9), 4, 99))
             )
             await asyncio.sleep(0.4)
             _, opened = await asyncio.to_thread(ask, url, {})

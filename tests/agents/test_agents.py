@@ -4,7 +4,7 @@ import pytest
 from support.scripted import ScriptedSampler, chat_for, hermes, play, results, runner_for
 
 import strop
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.timer import AgentTimer
 from strop.data.tasks import Task
 from strop.errors import InputError, RunError
@@ -161,9 +161,12 @@ def test_a_slow_tool_delays_only_its_own_episode(chat):
 
     async def main():
         runner = runner_for(chat, [{"use": wait, "timeout_s": 5}, repeat])
-        task, rules = Task({}, "row", [{"role": "user", "content": "Go."}], None), Rules(SamplingParams(99), 4, 999)
-        slow = asyncio.create_task(runner.group(ScriptedSampler(chat, [hermes("wait"), "Ok."]), task, 1, rules))
-        await runner.group(ScriptedSampler(chat, [repeats(1), repeats(2), "Ok."]), task, 1, rules, other_is_done.set)
+        task, limits = (
+            Task({}, "row", [{"role": "user", "content": "Go."}], None),
+            EpisodeLimits(SamplingParams(99), 4, 999),
+        )
+        slow = asyncio.create_task(runner.group(ScriptedSampler(chat, [hermes("wait"), "Ok."]), task, 1, limits))
+        await runner.group(ScriptedSampler(chat, [repeats(1), repeats(2), "Ok."]), task, 1, limits, other_is_done.set)
         return await slow
 
     other_is_done = asyncio.Event()

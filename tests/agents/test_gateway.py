@@ -16,7 +16,7 @@ from support.runs import metrics
 from support.scripted import ScriptedSampler, chat_for, hermes, is_on_record, play, results, runner_for
 
 import strop
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.data.tasks import Task
 from strop.errors import Outage, RunError
 from strop.sampling.embedded.sampler import EmbeddedSampler
@@ -257,7 +257,7 @@ def test_a_key_opens_its_own_episode_and_only_while_that_lasts(chat):
     async def main():
         async with runner.workers():
             episodes = await runner.group(
-                ScriptedSampler(chat, ["A.", "B."]), TASK, 2, Rules(SamplingParams(9), 4, 999)
+                ScriptedSampler(chat, ["A.", "B."]), TASK, 2, EpisodeLimits(SamplingParams(9), 4, 999)
             )
             return episodes, await post(policies[0], "responses", json={"input": "Hello"})
 
@@ -287,7 +287,7 @@ def test_a_client_that_disconnects_frees_its_turn(chat, stream):
 
     async def main():
         async with runner.workers():
-            return await runner.group(Stalling(chat, ["Hi."]), TASK, 1, Rules(SamplingParams(9), 1, 999))
+            return await runner.group(Stalling(chat, ["Hi."]), TASK, 1, EpisodeLimits(SamplingParams(9), 1, 999))
 
     started, freed, runner = asyncio.Event(), asyncio.Event(), runner_for(chat, agent=agent)
     [episode] = asyncio.run(main())

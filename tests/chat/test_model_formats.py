@@ -6,7 +6,7 @@ import pytest
 from support import families, tiny
 from support.scripted import is_on_record, play, results, toolbox_for
 
-from strop.agents.transcript import demonstrated
+from strop.agents.transcript import demonstration_episode
 from strop.chat.chat import Chat
 from strop.chat.settings import ChatSettings
 from strop.data.conversations import conversation
@@ -105,7 +105,7 @@ def test_a_broken_call_is_an_observation(template):
 def test_a_demonstration_has_turns_that_the_policy_could_have_sampled(template):
     chat, (episode, _) = chat_for(template), played(template, CASES[template][1:])
     task = conversation({"messages": episode.messages}, "row", DataSettings(train="a.jsonl"))
-    shown = demonstrated(task, chat, SCHEMAS)
+    shown = demonstration_episode(task, chat, SCHEMAS)
     again, _ = played(template, [turn.text for turn in shown.turns])
     assert (results(again), again.reply) == (["Oslo in 2"], "Many.")
     assert all([id in chat.stop_ids for id in turn.ids].index(True) == len(turn.ids) - 1 for turn in shown.turns)
@@ -126,7 +126,7 @@ def test_gpt_oss_keeps_its_reasoning_through_a_call_and_loses_it_to_the_next_que
     assert chat.codec.control_ids["<|end|>"] not in chat.stop_ids and episode.messages[3]["reasoning_content"] == "BETA"
     assert "ALPHA" in second and "ALPHA" not in third and "BETA" not in third and "Many.<|end|>" in third
     task = conversation({"messages": episode.messages[:4]}, "row", DataSettings(train="a.jsonl"))
-    assert ["ALPHA" in turn.text for turn in demonstrated(task, chat, SCHEMAS).turns] == [True, False]
+    assert ["ALPHA" in turn.text for turn in demonstration_episode(task, chat, SCHEMAS).turns] == [True, False]
     assert chat.split(think[:-9] % "Still coming", False, []).said == ""
 
 

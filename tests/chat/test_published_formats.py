@@ -4,7 +4,7 @@ import pytest
 from support.databases import pets
 from support.scripted import chat_for, play, results, toolbox_for
 
-from strop.agents.transcript import demonstrated
+from strop.agents.transcript import demonstration_episode
 from strop.data.conversations import Conversation
 from strop.errors import InputError
 
@@ -44,7 +44,7 @@ def test_sampled_and_demonstrated_episodes_have_the_published_text(name, call, r
     assert assistants_text(episode).removesuffix("<|im_end|>") == call + result + answer
     assert episode.stop_reason == "finished" and [each.status for each in episode.calls] == ["ok"]
     conversation = Conversation({}, "", episode.messages, None, [1, 3], None, None)
-    shown = demonstrated(conversation, chat, toolbox_for(shout).schemas(["shout"]))
+    shown = demonstration_episode(conversation, chat, toolbox_for(shout).schemas(["shout"]))
     assert assistants_text(shown) == call + result + answer + "<|im_end|>"
 
 

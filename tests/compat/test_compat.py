@@ -55,7 +55,7 @@ def scripted(recipe, replies, row=0):
 
     async def main():
         async with plan.runner.workers():
-            return await plan.runner.group(sampler, task, 1, plan.rules)
+            return await plan.runner.group(sampler, task, 1, plan.limits)
 
     return asyncio.run(main())[0], list(map(plan.prompts.chat.codec.decode, sampler.prompts))
 

@@ -30,7 +30,7 @@ def play(run, script_for):
         async with plan.runner.workers():
             for _ in range(2):
                 sampler = ScriptedSampler(plan.prompts.chat, script_for(task.row))
-                episodes += await plan.runner.group(sampler, task, 1, plan.rules)
+                episodes += await plan.runner.group(sampler, task, 1, plan.limits)
         return episodes
 
     return asyncio.run(main())

@@ -304,7 +304,7 @@ async def test_the_experts_on_record_are_replayed(subject, tmp_path):
     forced = []
     for prompt, turn, _ in (each.segments for each in free):
         choices = rng.random((len(prompt.ids) + len(turn.ids) - 1, 2, 4)).argsort()[..., :2]
-        routed = replace(turn, routes=routes.stored([routes.tidy(choices)], []))
+        routed = replace(turn, routes=routes.stored([routes.normalize_choices(choices)], []))
         forced.append(replace(free[len(forced)], segments=[prompt, routed]))
     learner, steady = await subject.learner(), await subject.learner(on_one_device=True)
     assert (await logprobs(learner, forced) - await logprobs(learner, free)).abs().max() > 0.01

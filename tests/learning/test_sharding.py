@@ -157,7 +157,7 @@ def test_context_parallelism_over_flex_attention_has_one_devices_gradient(archit
 
 def test_a_model_that_is_written_in_parts_loads_in_transformers(model_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(writing, "_PART_BYTES", 40_000)
-    tiny.load(model_folder()).export(tmp_path, unties=True)
+    tiny.load(model_folder()).export(tmp_path, untie_head=True)
     original, loaded = map(AutoModelForCausalLM.from_pretrained, (model_folder(), tmp_path))
     assert len(list(tmp_path.glob("*.safetensors"))) > 3 and not loaded.config.tie_word_embeddings
     assert tiny.stock_logprobs(loaded, [*range(9)]).equal(tiny.stock_logprobs(original, [*range(9)]))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import tiny
 
 from strop.learning.picked import PickedLogprobs
-from strop.models.attention.blocks import Blocks
+from strop.models.attention.blocks import BlockLayout
 from strop.models.attention.layout import Branch
 from strop.models.fast_paths import cpu_kernels, linear, matmul
 from strop.models.fast_paths.switches import FastPaths
@@ -55,7 +55,7 @@ def test_attention_in_place_is_that_over_copied_keys(vector_width, shapes, heads
     branches = [Branch(rng.permutation(60)[: rows + before], rows) for rows, before in shapes]
     query = torch.from_numpy(3 * rng.normal(size=(sum(each.rows for each in branches), query_heads, size))).float()
     cached = torch.from_numpy(rng.normal(size=(2, 60, key_heads, size))).float()
-    layouts = [Blocks(branches, torch.device("cpu"), lambda *_: cached, in_place) for in_place in (True, False)]
+    layouts = [BlockLayout(branches, torch.device("cpu"), lambda *_: cached, in_place) for in_place in (True, False)]
     torch.testing.assert_close(*(each.at(0)(query, query, query, window, 0.3) for each in layouts), atol=1e-4, rtol=0)
 
 

@@ -29,7 +29,7 @@ def exported(learner, folder, episodes, tmp_path):
     """After a step, plain transformers gives the learner's log-probabilities, with no setting of ours."""
     model = learner.model
     asyncio.run(learner.step(1e-3))
-    model.forget_copies()
+    model.drop_weight_caches()
     model.experts = None  # a plain model has no record to replay
     expected = asyncio.run(learner.forward(Batch(episodes))).values["logprob"]
     model.save(tmp_path / "model")
@@ -51,7 +51,7 @@ def test_sampler_learner_and_export_agree_with_transformers(name, family_folder,
     assert all(bool(turn.routes) == bool(model.experts) for episode in episodes for turn in episode.turns)
     replay = "yes" if model.experts else "no" if "cannot be replayed" in caplog.text else ""
     exported(learner, folder, episodes, tmp_path)
-    model.export(tmp_path / "served", unties=False)
+    model.export(tmp_path / "served", untie_head=False)
     ours, theirs = (load_file(tmp_path / each / "model.safetensors") for each in ("served", "export"))
     torch.testing.assert_close(ours, theirs)  # a server gets the names that transformers saves
     try:

@@ -271,7 +271,7 @@ def test_flex_tiles_and_mask_show_each_row_exactly_its_ancestors(batch, window):
         expected[path[-1], path[-(window or 0) :]] = True
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(flex, "TILE", 4)
-        mask = flex.Flex(micro.branches, length, {window}, torch.device("cpu")).masks[window]
+        mask = flex.FlexLayout(micro.branches, length, {window}, torch.device("cpu")).masks[window]
         assert torch.equal(simulated_gpu.dense(mask, length, length), expected)
     counts, indices = (getattr(mask, name)[0, 0] for name in ("kv_num_blocks", "kv_indices"))
     for row, (count, full) in enumerate(zip(mask.full_kv_num_blocks[0, 0], mask.full_kv_indices[0, 0], strict=True)):

@@ -22,7 +22,7 @@ from strop.learning.optimizer import Adam
 from strop.learning.packing import pack_cheaply
 from strop.learning.single_device import SingleDeviceLearner
 from strop.sampling.sampler import SamplerSettings, SamplingParams
-from strop.sampling.servers.server import Served
+from strop.sampling.servers.server import ServedModel
 from strop.sampling.servers.sglang import Sglang
 from strop.sampling.servers.vllm import Vllm
 
@@ -37,7 +37,7 @@ def routers(model):
 def shake(model):
     for weight in routers(model):
         weight.data.normal_(std=0.3)
-    model.forget_copies()
+    model.drop_weight_caches()
 
 
 def experts_at_work(model):
@@ -116,7 +116,7 @@ def test_a_run_with_lag_stores_its_routes_and_resumes(recipe, family_folder):
     run = strop.train(recipe | {"train": recipe["train"] | {"steps": 5}})
     assert max(line.get("lag/max", 0) for line in metrics(run)) > 0
     for episode in strop.load_episodes(run):
-        *_, whole = routes.along(episode.segments)
+        *_, whole = routes.routes_along(episode.segments)
         assert whole.shape == (episode.flat_tokens - 1, 2, 2)
 
 
@@ -136,7 +136,7 @@ def test_a_servers_routed_experts_are_read_and_their_absence_is_noticed(kind):
 
     async def main(url):
         server = kind(
-            SamplerSettings(use="vllm", urls=url), Served("", "float32", 99, 9, 9, route_shape=(3, 2)), url, False
+            SamplerSettings(use="vllm", urls=url), ServedModel("", "float32", 99, 9, 9, route_shape=(3, 2)), url, False
         )
         server._accepting.set()
         server._is_checked = True

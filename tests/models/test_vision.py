@@ -23,7 +23,7 @@ from support.servers import ask, started, tool_server
 from transformers import AutoProcessor
 
 import strop
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.config.resolve import resolve
 from strop.data.tasks import DataSettings, Task, Tasks, task_of
 from strop.episodes.episode import Call, Episode
@@ -222,7 +222,7 @@ def zoomed(chat, replies, tools=("zoom",)):
 
     async def main():
         async with runner.workers():
-            return await runner.group(sampler, task, 1, Rules(SamplingParams(200), 9, 4000))
+            return await runner.group(sampler, task, 1, EpisodeLimits(SamplingParams(200), 9, 4000))
 
     [episode] = asyncio.run(main())
     assert is_on_record(episode, sampler.prompts) and len(episode.leaves) == 1

@@ -172,7 +172,7 @@ def test_a_right_policy_gets_full_reward_and_a_cheat_none(name, load):
         async with plan.runner.workers():
             for script in (right, *cheats, [""], [echo, ""]):
                 replies = [each.replace("{answer}", str(task.row.get("answer"))) for each in script]
-                yield (await plan.runner.group(ScriptedSampler(plan.prompts.chat, replies), task, 1, plan.rules))[0]
+                yield (await plan.runner.group(ScriptedSampler(plan.prompts.chat, replies), task, 1, plan.limits))[0]
 
     async def collected():
         return [episode async for episode in main()]

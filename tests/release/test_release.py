@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 import strop as package
 from release import record
 from release.surface import surface
-from strop.apis.routes import Exchange
+from strop.apis.routes import HttpExchange
 from strop.errors import InputError
 from strop.serving.tool_server import ToolServer, ToolServerSettings
 
@@ -100,7 +100,7 @@ def test_the_released_routes_are_served(release, tmp_path, bubblewrap):
             pass
 
     async def model_api(scope, receive, send):
-        await Exchange(scope, receive, send).handle(lambda exchange: exchange.converse(Service(), exchange.path))
+        await HttpExchange(scope, receive, send).handle(lambda exchange: exchange.serve_api(Service(), exchange.path))
 
     async def is_served(app, route):
         method, path = route.split()

@@ -265,7 +265,7 @@ def test_a_running_vllm_serves_a_reference_and_is_caught_when_it_leaves_a_tied_h
             strop.train(recipe | other | {"output": tmp_path / "b"})
         strop.train(recipe | {"sampler": served | {"sleeps": True}, "output": tmp_path / "untied"})
         export = Model.export
-        monkeypatch.setattr(Model, "export", lambda model, folder, unties: export(model, folder, False))
+        monkeypatch.setattr(Model, "export", lambda model, folder, untie_head: export(model, folder, False))
         with pytest.raises(RunError, match="does not have the learner's weights"):
             strop.train(recipe | {"sampler": served, "output": tmp_path / "c"})
 

@@ -23,7 +23,7 @@ class Simulated:
         self.name, self.shares_device, self.version, self.asked = name, name == "beside", None, []
         self.state, self.lives, self.is_stuck = "well", 9999, False
 
-    async def end_stay(self, session):
+    async def end_session(self, session):
         pass
 
     async def generate(self, ids, params, session):
@@ -208,7 +208,7 @@ def test_servers_come_from_a_file_as_people_write_it(tmp_path):
         ({"learner": {"bucket_mb": 1}}, "no effect without `cluster`"),
         ({"cluster": {"learners": 6}, "learner": {"max_context_ranks": 4}}, "power of two that divides"),
         ({"cluster": {"colocate": False}}, "nothing would sample"),
-        ({"cluster": {"tools": 2}}, "cluster.tools has no effect"),
+        ({"cluster": {"tools": 2}}, "`cluster.tools` has no effect"),
         ({"sampler": {"urls": "http://a:1"}}, "no effect on the embedded sampler"),
         ({"sampler": {"use": "vllm", "urls": "http://a:1", "flags": "-x"}}, "`flags` has no effect on a server that"),
         ({"sampler": {"use": "vllm", "api_key_env": "KEY"}}, "no effect on a server that strop starts"),

@@ -14,7 +14,7 @@ from strop.errors import InputError, RunError
 from strop.learning.learner import Batch, LearnerSettings
 from strop.learning.optimizer import Adam
 from strop.learning.single_device import SingleDeviceLearner
-from strop.models.attention.blocks import Blocks
+from strop.models.attention.blocks import BlockLayout
 from strop.models.attention.layout import Branch
 from strop.sampling.embedded.kv_cache import PrefixCache
 from strop.sampling.embedded.sampler import EmbeddedSampler
@@ -267,7 +267,7 @@ def test_cancelled_episodes_give_back_all_their_room(model_folder):
 
 def test_the_cost_of_attention_follows_each_sequences_own_context():
     def keys_read(paths):
-        stacks = Blocks([Branch(np.array(path), 1) for path in paths], torch.device("cpu"))._stacks
+        stacks = BlockLayout([Branch(np.array(path), 1) for path in paths], torch.device("cpu"))._stacks
         return sum(len(stack._keys) for stack in stacks)
 
     assert keys_read([range(1000 * n, 1000 * n + 50) for n in range(8)] + [range(9000, 12000)]) == 8 * 50 + 3000

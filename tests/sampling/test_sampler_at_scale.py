@@ -74,7 +74,7 @@ def simulated_model():
     footprint = SimpleNamespace(state_per_sequence=0, cache_per_token=1, flops=lambda *sizes: 0)
     memory = SimpleNamespace(footprint=footprint, cache_bytes=CAPACITY, context_tokens=1, prefill_tokens=2048)
     model = SimpleNamespace(footprint=footprint, memory=memory, fast=FastPaths(ON_GPU), recurrent=(), is_tree=True)
-    vars(model).update(device=SimpleNamespace(type="cuda"), run=run, forget_copies=bool, lend_memory=None)
+    vars(model).update(device=SimpleNamespace(type="cuda"), run=run, drop_weight_caches=bool, lend_memory=None)
     return model
 
 

@@ -8,7 +8,7 @@ import pytest
 from strop.errors import Diverged, InputError
 from strop.sampling.sampler import Generation, SamplerSettings, Scores
 from strop.sampling.servers import checks
-from strop.sampling.servers.server import Served
+from strop.sampling.servers.server import ServedModel
 from strop.sampling.servers.sglang import Sglang
 from strop.sampling.servers.vllm import Vllm
 
@@ -30,7 +30,7 @@ async def sglang_answer(path, body):
 @pytest.mark.parametrize(("kind", "answer"), [(Vllm, vllm_answer), (Sglang, sglang_answer)])
 def test_scores_have_the_likeliest_tokens_in_order_and_no_padding_row(kind, answer):
     async def main():
-        served = Served("", "float32", context_tokens=99, vocabulary=9, head_rows=10)
+        served = ServedModel("", "float32", context_tokens=99, vocabulary=9, head_rows=10)
         server = kind(SamplerSettings(use="vllm", urls=URL), served, URL, False)
         server._ask = answer
         try:

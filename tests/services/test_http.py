@@ -5,7 +5,7 @@ import pytest
 from support.servers import closed_port, simulated
 
 from strop import Outage
-from strop.services.http import Http
+from strop.services.http import HttpClient
 
 BUSY, DOWN = (429, "busy"), (503, "down")
 
@@ -28,7 +28,7 @@ def waits(monkeypatch):
 
 def ask(url, timeout_s=10, **options):
     async def main():
-        async with contextlib.aclosing(Http()) as http:
+        async with contextlib.aclosing(HttpClient()) as http:
             return await http.ask(url, {}, timeout_s=timeout_s, **options)
 
     return asyncio.run(main())

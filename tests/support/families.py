@@ -22,9 +22,9 @@ from transformers import (
     PreTrainedTokenizerFast,
 )
 
-from strop.agents.rules import Rules
-from strop.agents.writer import TokenWriter
-from strop.apis.exchange import Question
+from strop.agents.episode_limits import EpisodeLimits
+from strop.agents.turn_writer import SamplerTurnWriter
+from strop.apis.exchange import TurnRequest
 from strop.chat.chat import Chat
 from strop.chat.settings import ChatSettings
 from strop.episodes.episode import Episode
@@ -184,8 +184,10 @@ def picture_file(seed):
 
 
 def chat_of(folder, tool_format=None):
-    eyes = Processor(folder, {}) if files.load_config(folder).model_type in files.WITH_VISION else "it is blind"
-    return Chat(files.load_tokenizer(folder), ChatSettings(), tool_format, eyes=eyes)
+    image_processor = (
+        Processor(folder, {}) if files.load_config(folder).model_type in files.WITH_VISION else "it is blind"
+    )
+    return Chat(files.load_tokenizer(folder), ChatSettings(), tool_format, image_processor=image_processor)
 
 
 def load(folder, **settings):
@@ -202,13 +204,13 @@ def play(model, folder, meanwhile=None, **sampler_settings):
     async def episode(number):
         made, messages = Episode({}, group=number // 2), [{"role": "system", "content": "Be brief."}]
         with sampler.session(30) as generate:
-            writer = TokenWriter(made, chat, generate)
+            writer = SamplerTurnWriter(made, chat, generate)
             for turn, text in enumerate(["What is this?", "Look again.", "Sure?"]):
                 urls = [picture([number // 2, 9], 40, 24), picture(number, 16, 32)][turn : turn + 1]
                 text += "" if model.vision else f" ({number // 2})"
                 messages.append({"role": "user", "content": with_images(text, urls if model.vision else [])})
-                rules = Rules(SamplingParams(9, 10 * number + turn, TEMPERATURE), 3, CONTEXT)
-                answer = await writer.write(Question(list(messages)), rules, str(turn))
+                limits = EpisodeLimits(SamplingParams(9, 10 * number + turn, TEMPERATURE), 3, CONTEXT)
+                answer = await writer.write(TurnRequest(list(messages)), limits, str(turn))
                 messages.append(answer.message)
         return made
 

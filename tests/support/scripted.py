@@ -8,10 +8,10 @@ from tokenizers import AddedToken
 from transformers import AutoTokenizer
 
 from strop.agents.agent import find_agent
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.runner import Runner
 from strop.agents.settings import AgentSettings
-from strop.agents.user import User, user_settings
+from strop.agents.user import SimulatedUser, user_settings
 from strop.chat.chat import Chat
 from strop.chat.settings import ChatSettings
 from strop.data.tasks import Task
@@ -74,7 +74,7 @@ class ScriptedSampler:
         reply = tuple(reply[: params.max_tokens])
         return Generation(reply, tuple(-(n + 1) / 8 for n in range(len(reply))), (0,) * len(reply), ended_by)
 
-    def session(self, most_sampled):
+    def session(self, max_sampled_tokens):
         return contextlib.nullcontext(self.generate)
 
 
@@ -95,7 +95,11 @@ def toolbox_for(*tools, sandbox=None, tool_format="auto"):
 def runner_for(chat, tools=(), reward=no_reward, agent="tool_loop", user=None):
     toolbox, grader = toolbox_for(*tools, tool_format=chat.format), grader_for(*listed(reward))
     return Runner(
-        find_agent(AgentSettings.model_validate(agent)), chat, toolbox, grader, user and User(user_settings(user))
+        find_agent(AgentSettings.model_validate(agent)),
+        chat,
+        toolbox,
+        grader,
+        user and SimulatedUser(user_settings(user)),
     )
 
 
@@ -108,7 +112,9 @@ def play(
 
     async def main():
         async with runner.workers():
-            return await runner.group(sampler, task, 1, Rules(SamplingParams(per_turn), turns, context, response))
+            return await runner.group(
+                sampler, task, 1, EpisodeLimits(SamplingParams(per_turn), turns, context, response)
+            )
 
     return asyncio.run(main())[0], sampler.prompts
 

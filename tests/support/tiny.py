@@ -97,7 +97,7 @@ def with_a_real_adapter(model):
     for name, parameter in model.network.named_parameters():
         if "lora_B" in name:  # a new adapter changes nothing, which would hide its absence
             parameter.data.normal_(std=0.1)
-    model.forget_copies()
+    model.drop_weight_caches()
     return model
 
 

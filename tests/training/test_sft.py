@@ -10,7 +10,7 @@ from support.runs import contents, metrics, steps
 from transformers import AutoModelForCausalLM
 
 import strop
-from strop.agents.transcript import demonstrated
+from strop.agents.transcript import demonstration_episode
 from strop.data.conversations import conversation
 from strop.data.tasks import DataSettings
 from strop.errors import InputError
@@ -44,7 +44,7 @@ def result(text):
 
 def demonstrate(chat, messages, **settings):
     task = conversation({"messages": messages}, "row 1", DataSettings(train="x.jsonl", **settings))
-    return demonstrated(task, chat, SCHEMAS if chat.format else [])
+    return demonstration_episode(task, chat, SCHEMAS if chat.format else [])
 
 
 @pytest.mark.parametrize(
@@ -187,7 +187,7 @@ def test_gsm8ks_annotations_become_calls():
         Toolbox([ToolSettings(use="calculator")]).schemas(["calculator"]),
     )
     task = conversation(next(solutions(str(GSM8K))), "", DataSettings(train="x.jsonl"))
-    assert [turn.text for turn in demonstrated(task, chat, schemas).turns] == [
+    assert [turn.text for turn in demonstration_episode(task, chat, schemas).turns] == [
         "Natalia sold 48/2 = <calculator>48/2</calculator>",
         "24 clips in May.\nNatalia sold 48+24 = <calculator>48+24</calculator>",
         "72 clips altogether in April and May.\n#### 72<|im_end|>",

@@ -12,7 +12,7 @@ import torch
 from support import tiny, trees
 
 from strop import Recipe
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.algorithms.advantages import ESTIMATORS
 from strop.algorithms.losses import LOSSES
 from strop.algorithms.settings import Aggregation, AlgorithmSettings
@@ -49,7 +49,7 @@ def update(folder, groups, *, algorithm=None, max_gap=100.0, budget=None, step=1
     algorithm = AlgorithmSettings.model_validate(algorithm or {}).resolved(max_lag)
     learner = Descending(tiny.load(folder), LearnerSettings(micro_batch_tokens=budget), Adam(), 1.0)
     learner.gradients = []
-    preparer = Preparer(algorithm, Rules(SamplingParams(8), 2, 100), TrainedModel(learner, algorithm))
+    preparer = Preparer(algorithm, EpisodeLimits(SamplingParams(8), 2, 100), TrainedModel(learner, algorithm))
     if algorithm.kl_weight or algorithm.teacher:
         other = EmbeddedSampler(tiny.load(folder, lora={"rank": 2}), str, SamplerSettings())
         preparer.reference = other if algorithm.kl_weight else None

@@ -28,7 +28,7 @@ _GRACE_S = 2.0
 class Agent(Protocol):
     """The control flow of an episode: it decides which messages the policy sees, and when tools run."""
 
-    is_apart: bool
+    runs_in_another_process: bool
     """Whether it runs in another process, where the recipe's tools and simulated user are out of its reach."""
 
     def running(self) -> contextlib.AbstractAsyncContextManager[None]:
@@ -85,7 +85,7 @@ def _function_agent(settings: AgentSettings) -> Agent:
 class _BuiltInAgent:
     """The tool loop, with or without a way to shorten its history. It needs no gateway."""
 
-    is_apart = False
+    runs_in_another_process = False
     running = slot = staticmethod(contextlib.nullcontext)
 
     def __init__(self, settings: AgentSettings) -> None:
@@ -115,8 +115,8 @@ class _CustomAgent:
         self._run = run
         self._function = function
         self._slots = asyncio.Semaphore(max_concurrent) if max_concurrent else contextlib.nullcontext()
-        self.is_apart = not (function and function.is_async)
-        self._timeout_s = settings.process_timeout_s if self.is_apart else settings.timeout_s
+        self.runs_in_another_process = not (function and function.is_async)
+        self._timeout_s = settings.process_timeout_s if self.runs_in_another_process else settings.timeout_s
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -129,7 +129,7 @@ class _CustomAgent:
     async def play(self, episode: Episode, policy: Policy) -> None:
         error = ""
         with self._gateway.session(episode, policy) as session:
-            session.grace_s = _GRACE_S if self.is_apart else 0.0
+            session.grace_s = _GRACE_S if self.runs_in_another_process else 0.0
             try:
                 async with policy.timer.running(self._timeout_s):
                     await self._run(session)

@@ -13,11 +13,11 @@ from collections.abc import AsyncIterator
 
 import pydantic
 
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.settings import EndpointSettings
 from strop.agents.transcript import context_author
-from strop.agents.writer import TurnWriter
-from strop.apis.exchange import Answer, ContextFull, Json, Question
+from strop.agents.turn_writer import TurnWriter
+from strop.apis.exchange import ContextFull, Json, TurnRequest, TurnResult
 from strop.chat import reasoning
 from strop.chat.calls import from_api
 from strop.chat.chat import Chat
@@ -27,35 +27,35 @@ from strop.episodes.messages import text_of
 from strop.errors import Outage, RunError
 from strop.sampling.sampler import SamplingParams
 from strop.services import http
-from strop.services.http import Http, Refused, bearer, route
+from strop.services.http import HttpClient, HttpStatusError, bearer, route
 
 _TOO_LONG = re.compile(r"context[ _](length|window|size)|too long", re.I)
 """How APIs word the error for a prompt that does not fit the context."""
 
 
-class _Function(http.Answer):
+class _Function(http.ServiceResponse):
     name: str
     arguments: str | Json = ""
 
 
-class _Call(http.Answer):
+class _Call(http.ServiceResponse):
     id: str = ""
     function: _Function
 
 
-class _Message(http.Answer):
+class _Message(http.ServiceResponse):
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
     tool_calls: list[_Call] | None = None
 
 
-class _Choice(http.Answer):
+class _Choice(http.ServiceResponse):
     message: _Message
     finish_reason: str | None = None
 
 
-class _Completion(http.Answer):
+class _Completion(http.ServiceResponse):
     choices: list[_Choice] = pydantic.Field(min_length=1)
 
 
@@ -64,7 +64,7 @@ class Endpoint:
 
     def __init__(self, settings: EndpointSettings) -> None:
         self._settings = settings
-        self._http = Http()
+        self._http = HttpClient()
         self._slots = asyncio.Semaphore(settings.max_concurrent)
         self._url = route(settings.url, "/chat/completions")
         self._headers = bearer(settings.api_key_env)
@@ -88,7 +88,7 @@ class Endpoint:
         body = {key: value for key, value in fields.items() if value is not None}
         try:
             response = await self._http.ask(self._url, body, timeout_s=settings.timeout_s, headers=self._headers)
-        except Refused as refusal:
+        except HttpStatusError as refusal:
             if refusal.status == 400 and _TOO_LONG.search(refusal.text):
                 raise ContextFull(max_context_tokens) from None
             if refusal.status in (400, 401, 403, 404, 405, 422):
@@ -109,7 +109,7 @@ class _EndpointTurnWriter:
         self._chat = chat
         self._history: list[Message] = []
 
-    async def write(self, request: Question, limits: Rules, label: str) -> Answer:
+    async def write(self, request: TurnRequest, limits: EpisodeLimits, label: str) -> TurnResult:
         started = time.monotonic()
         chat = self._chat
         context_tokens = self.tokens(request)
@@ -142,9 +142,9 @@ class _EndpointTurnWriter:
 
         whole_text = reasoning.with_think_tags(thought, text) if thought else text
         sampled_tokens = self._record(request.messages, message, whole_text, time.monotonic() - started)
-        return Answer(message, text, context_tokens, sampled_tokens, "max_tokens" if is_cut else None)
+        return TurnResult(message, text, context_tokens, sampled_tokens, "max_tokens" if is_cut else None)
 
-    def tokens(self, request: Question) -> int:
+    def tokens(self, request: TurnRequest) -> int:
         return len(self._chat.codec.encode(json.dumps(request.tools) + _plain_text(request.messages)))
 
     def _record(self, messages: list[Message], message: Message, text: str, seconds: float) -> int:
@@ -161,7 +161,7 @@ class _EndpointTurnWriter:
         return self._episode.append(Segment(parent, author, ids, text, seconds=seconds))
 
 
-def _options(request: Question, tools: list[Json], params: SamplingParams) -> Json:
+def _options(request: TurnRequest, tools: list[Json], params: SamplingParams) -> Json:
     """Return the fields of a Chat Completions request other than its messages. Those that are None are not sent."""
     return {
         "tools": tools or None,

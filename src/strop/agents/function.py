@@ -19,7 +19,7 @@ from strop.errors import InputError, Outage, RunError
 from strop.settings import refuse_unused
 from strop.workers.code import find, is_async, user_traceback
 from strop.workers.host import Job, is_outage
-from strop.workers.pool import CodeSettings, Pool
+from strop.workers.pool import CodeSettings, WorkerPool
 
 log = logging.getLogger(__name__)
 
@@ -45,7 +45,7 @@ class AgentFunction:
         pool_settings = CodeSettings(
             use=code.name, timeout_s=_NO_LIMIT_S, max_concurrent=2**31, in_process=settings.in_process
         )
-        self._pool = Pool(code, pool_settings, is_async=False, keeps_state=False, main_thread=False, imports=[])
+        self._pool = WorkerPool(code, pool_settings, is_async=False, keeps_state=False, main_thread=False, imports=[])
 
     def running(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Keep a plain function's workers alive, or watch that an async one does not block."""

@@ -9,15 +9,15 @@ import time
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.timer import AgentTimer
-from strop.agents.user import User
-from strop.agents.writer import TurnWriter
-from strop.apis.exchange import Answer, ContextFull, Question
+from strop.agents.turn_writer import TurnWriter
+from strop.agents.user import SimulatedUser
+from strop.apis.exchange import ContextFull, TurnRequest, TurnResult
 from strop.chat.calls import Schema
 from strop.chat.chat import Chat
 from strop.episodes.episode import Call, CallStatus, Episode, Message, StopReason
-from strop.episodes.messages import checked, text_of
+from strop.episodes.messages import normalize_messages, text_of
 from strop.tools.toolbox import Request, Tools
 
 _MAX_OVERFLOWS = 8
@@ -62,8 +62,8 @@ class Policy:
         writer: TurnWriter,
         tools: Tools,
         schemas: list[Schema],
-        limits: Rules,
-        user: User | None,
+        limits: EpisodeLimits,
+        user: SimulatedUser | None,
     ) -> None:
         self.prompt: list[Message] = copy.deepcopy(episode.messages)
         """The task's messages, with the recipe's system prompt and examples."""
@@ -103,7 +103,7 @@ class Policy:
 
     def tokens(self, messages: Sequence[Message]) -> int:
         """Return the length in tokens of the context in which `chat(messages)` would sample."""
-        return self._writer.tokens(Question(checked(messages), self._schemas))
+        return self._writer.tokens(TurnRequest(normalize_messages(messages), self._schemas))
 
     async def chat(self, messages: Sequence[Message]) -> Message:
         """Sample the assistant's next message. It has `content`, and may have `reasoning_content` and `tool_calls`.
@@ -115,7 +115,7 @@ class Policy:
         not catch. The episode is then graded as it stands.
         """
         try:
-            result = await self.sample_turn(Question(checked(messages), self._schemas))
+            result = await self.sample_turn(TurnRequest(normalize_messages(messages), self._schemas))
         except ContextFull:
             self._end("max_context")
         return copy.deepcopy(result.message)
@@ -126,7 +126,7 @@ class Policy:
         The list is empty if the message has no calls. A call that is malformed or fails gets a short error as its
         result. Only an outage raises.
         """
-        calls = checked([message])[0].get("tool_calls")
+        calls = normalize_messages([message])[0].get("tool_calls")
         if not calls:
             return []
         if self._episode.stop_reason == "tool_ended":
@@ -159,11 +159,11 @@ class Policy:
         if not self._user or episode.stop_reason != "finished":
             return []
         with self.timer.paused():
-            replies = await self._user.reply(episode, checked(messages))
+            replies = await self._user.reply(episode, normalize_messages(messages))
         episode.messages += copy.deepcopy(replies)
         return replies
 
-    async def sample_turn(self, request: Question) -> Answer:
+    async def sample_turn(self, request: TurnRequest) -> TurnResult:
         """For the gateway: do what `chat` does, with a request's own tools and options.
 
         A full context raises ContextFull, after which the agent may go on with a shorter history. A turn that fails or
@@ -232,7 +232,7 @@ class Policy:
         raise EpisodeOver
 
 
-def _turn_label(number: int, request: Question) -> str:
+def _turn_label(number: int, request: TurnRequest) -> str:
     """Return the turn's part of its calls' ids, `call_LABEL_INDEX`.
 
     A history from another episode has such ids too, and clients mix up equal ones.

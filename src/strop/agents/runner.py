@@ -9,10 +9,10 @@ from typing import Any, Protocol
 
 from strop.agents.agent import Agent
 from strop.agents.endpoint import Endpoint
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.policy import Policy
-from strop.agents.rules import Rules
-from strop.agents.user import User
-from strop.agents.writer import TokenWriter, TurnWriter
+from strop.agents.turn_writer import SamplerTurnWriter, TurnWriter
+from strop.agents.user import SimulatedUser
 from strop.chat.chat import Chat
 from strop.data.tasks import Task
 from strop.episodes.episode import Episode
@@ -20,7 +20,7 @@ from strop.errors import Outage
 from strop.rewards.grader import Grader
 from strop.sampling.sampler import Generator
 from strop.tools.toolbox import Toolbox
-from strop.workers.tasks import all_entered, together
+from strop.workers.tasks import enter_concurrently, together
 
 
 class GroupRunner(Protocol):
@@ -31,13 +31,13 @@ class GroupRunner(Protocol):
         ...
 
     async def group(
-        self, sampler: Generator, task: Task, samples: int, rules: Rules, done: Callable[[], Any] = bool
+        self, sampler: Generator, task: Task, samples: int, limits: EpisodeLimits, done: Callable[[], Any] = bool
     ) -> list[Episode]:
         """Return `samples` graded episodes of one task. `done` is called once for each episode that has ended."""
         ...
 
 
-def begun(task: Task) -> Episode:
+def new_episode(task: Task) -> Episode:
     """Return a new episode of the task, which has its prompt and no turns yet."""
     return Episode(copy.deepcopy(task.row), list(task.prompt), origin=task.origin)
 
@@ -50,17 +50,22 @@ class Runner:
     chat: Chat
     toolbox: Toolbox
     grader: Grader
-    user: User | None = None
+    user: SimulatedUser | None = None
 
     def workers(self) -> contextlib.AbstractAsyncContextManager[None]:
-        return all_entered(part.running() for part in (self.agent, self.toolbox, self.grader, self.user) if part)
+        return enter_concurrently(part.running() for part in (self.agent, self.toolbox, self.grader, self.user) if part)
 
     async def group(
-        self, sampler: Generator | Endpoint, task: Task, samples: int, rules: Rules, done: Callable[[], Any] = bool
+        self,
+        sampler: Generator | Endpoint,
+        task: Task,
+        samples: int,
+        limits: EpisodeLimits,
+        done: Callable[[], Any] = bool,
     ) -> list[Episode]:
         async def roll_out(index: int) -> Episode:
-            episode = begun(task)
-            await self.play(sampler, episode, task, rules.reseeded(index))
+            episode = new_episode(task)
+            await self.play(sampler, episode, task, limits.reseeded(index))
             await self.grader.grade_episode(episode)
             done()
             return episode
@@ -69,15 +74,17 @@ class Runner:
         await self.grader.grade_group(episodes)
         return episodes
 
-    async def play(self, sampler: Generator | Endpoint, episode: Episode, task: Task, rules: Rules) -> None:
+    async def play(self, sampler: Generator | Endpoint, episode: Episode, task: Task, limits: EpisodeLimits) -> None:
         """Have the agent play a new episode, without grading it. An outage is recorded in it, and not raised."""
         tool_names = self.toolbox.chosen(task.tools)
-        async with self.agent.slot(), self._writer(sampler, episode, rules) as writer:
+        async with self.agent.slot(), self._writer(sampler, episode, limits) as writer:
             started = time.monotonic()
             try:
                 async with self.toolbox.open(episode, tool_names) as tools:
                     schemas = self.toolbox.schemas(tool_names)
-                    await self.agent.play(episode, Policy(episode, self.chat, writer, tools, schemas, rules, self.user))
+                    await self.agent.play(
+                        episode, Policy(episode, self.chat, writer, tools, schemas, limits, self.user)
+                    )
             except Outage as outage:
                 episode.mark_outage(str(outage))
             episode.seconds = time.monotonic() - started
@@ -88,10 +95,12 @@ class Runner:
             episode.mark_outage(cause)
 
     @contextlib.asynccontextmanager
-    async def _writer(self, sampler: Generator | Endpoint, episode: Episode, rules: Rules) -> AsyncIterator[TurnWriter]:
+    async def _writer(
+        self, sampler: Generator | Endpoint, episode: Episode, limits: EpisodeLimits
+    ) -> AsyncIterator[TurnWriter]:
         if isinstance(sampler, Endpoint):
             async with sampler.writer(episode, self.chat) as writer:
                 yield writer
         else:
-            with sampler.session(rules.most_sampled) as generate:
-                yield TokenWriter(episode, self.chat, generate)
+            with sampler.session(limits.max_sampled_tokens) as generate:
+                yield SamplerTurnWriter(episode, self.chat, generate)

@@ -55,7 +55,7 @@ class Transcript:
         turn: Segment,
         messages: list[Message],
         tools: Sequence[Schema],
-        experts: Sequence[routes.Choices] = (),
+        experts: Sequence[routes.ExpertChoices] = (),
     ) -> None:
         """Add a turn's new context to the tree, and then the turn.
 
@@ -96,7 +96,7 @@ def sampled_turn(parent: int | None, turn: Generation, text: str) -> Segment:
     return Segment(parent, "policy", turn.ids, text, turn.logprobs, versions)
 
 
-def demonstrated(task: Conversation, chat: Chat, schemas: Sequence[Schema]) -> Episode:
+def demonstration_episode(task: Conversation, chat: Chat, schemas: Sequence[Schema]) -> Episode:
     """Return the episode that there would be if the policy had written a supervised conversation's turns."""
     _check_called_tools(task.prompt, schemas)
     episode = Episode(copy.deepcopy(task.row), reward=0.0, origin=task.origin)

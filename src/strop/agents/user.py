@@ -11,13 +11,13 @@ from strop.data.values import required
 from strop.episodes.episode import Episode, Message
 from strop.episodes.messages import text_of
 from strop.errors import Outage, RunError, shorten
-from strop.plugins import WithPlugins
+from strop.plugins import PluginRegistry
 from strop.services.completions import ApiSettings, RemoteModel
-from strop.services.http import Http
+from strop.services.http import HttpClient
 from strop.settings import ByUse
 from strop.workers.code import UserCode, find, is_async
 from strop.workers.host import Job
-from strop.workers.pool import CodeSettings, Pool
+from strop.workers.pool import CodeSettings, WorkerPool
 
 _END = "[END]"
 _SYSTEM_PROMPT = f"""You play a person who is talking to an assistant. Write only that person's next message. \
@@ -47,13 +47,13 @@ class ModelUserSettings(ApiSettings, UserSettings):
     """The seconds that the API may take for one message. A user that times out is an outage."""
 
     is_service: ClassVar[bool] = True
-    idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
+    inapplicable_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
 
 
 class _ModelUser:
     """The user function of `user: model`, which asks an API for each message."""
 
-    def __init__(self, settings: ModelUserSettings, http: Http) -> None:
+    def __init__(self, settings: ModelUserSettings, http: HttpClient) -> None:
         self._settings = settings
         self._model = RemoteModel(settings, http, settings.timeout_s)
 
@@ -76,16 +76,16 @@ class _ModelUser:
         return None if _END in text else text
 
 
-class User:
+class SimulatedUser:
     """Runs the simulated user of all episodes. A plug-in subclasses it, and gives its own function as `code`."""
 
     def __init__(self, settings: UserSettings, code: UserCode | None = None) -> None:
-        self._http = Http()
+        self._http = HttpClient()
         self._model = _ModelUser(settings, self._http) if isinstance(settings, ModelUserSettings) else None
         if code is None:
             code = UserCode("model", self._model) if self._model else find(settings.use, "user", BUILT_IN)
         self._code = code
-        self._pool = Pool(
+        self._pool = WorkerPool(
             self._code,
             settings,
             is_async=is_async(self._code.load()),
@@ -122,13 +122,13 @@ class User:
         return [{"role": "user", "content": outcome.value}] if outcome.value else []
 
 
-BUILT_IN = WithPlugins("users", {"model": (ModelUserSettings, User)})
+BUILT_IN = PluginRegistry("users", {"model": (ModelUserSettings, SimulatedUser)})
 user_settings = ByUse(UserSettings, BUILT_IN)
 
 
-def user_for(settings: UserSettings) -> User:
+def user_for(settings: UserSettings) -> SimulatedUser:
     """Return the simulated user that the settings name: a built-in one, a plug-in's, or the user's own function."""
-    user_class: type[User] = User
+    user_class: type[SimulatedUser] = SimulatedUser
     if isinstance(settings.use, str) and settings.use in BUILT_IN:
         _, user_class = BUILT_IN[settings.use]
     return user_class(settings)

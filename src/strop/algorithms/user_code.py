@@ -43,7 +43,7 @@ def find_loss(settings: AlgorithmSettings) -> PolicyLoss:
     return loss
 
 
-def check_own_code(settings: AlgorithmSettings) -> None:
+def check_user_functions(settings: AlgorithmSettings) -> None:
     """Raise an InputError if the advantage estimator or the loss cannot be found, or if the loss fails its trial."""
     find_estimator(settings)
     find_loss(settings)

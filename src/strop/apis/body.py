@@ -14,7 +14,7 @@ from typing import Any, ClassVar, Literal, Self, TypeVar
 import pydantic
 from pydantic import Field, PositiveInt, PrivateAttr
 
-from strop.apis.exchange import AllowedCalls, Answer, Json, Question, Refusal, Unsupported
+from strop.apis.exchange import AllowedCalls, ApiError, Json, TurnRequest, TurnResult, Unsupported
 from strop.apis.fields import Function
 from strop.episodes.episode import Message
 from strop.episodes.messages import Content
@@ -23,14 +23,14 @@ from strop.errors import shorten
 M = TypeVar("M", bound=pydantic.BaseModel)
 Event = tuple[str | None, Json | str]
 """A server-sent event's name and data."""
-Memory = dict[str, list[Message]]
+ResponseStore = dict[str, list[Message]]
 """Earlier conversations, by the id of the response that ended them, for `previous_response_id`."""
 
 _METADATA_OPTIONS = {"metadata", "user", "safety_identifier", "service_tier", "store", "cache_control"}
 _CACHING_OPTIONS = {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 
 
-class Body(pydantic.BaseModel):
+class RequestBody(pydantic.BaseModel):
     """The body of one request. Each API has a subclass, which reads its requests and writes its responses."""
 
     model: str = "strop"
@@ -66,15 +66,15 @@ class Body(pydantic.BaseModel):
         return validated(cls, kept)
 
     @abc.abstractmethod
-    def turn_request(self, memory: Memory) -> Question:
+    def turn_request(self, memory: ResponseStore) -> TurnRequest:
         """Return what the body asks for, in the form that is common to all APIs."""
 
     @abc.abstractmethod
-    def response(self, result: Answer) -> Json:
+    def response(self, result: TurnResult) -> Json:
         """Return the response for a client that does not stream."""
 
     @abc.abstractmethod
-    def events(self, result: Answer) -> Iterator[Event]:
+    def events(self, result: TurnResult) -> Iterator[Event]:
         """Yield the response for a client that streams, without what `partial_event` has already sent."""
 
     def partial_event(self, field: str, text: str) -> Event | None:
@@ -82,23 +82,23 @@ class Body(pydantic.BaseModel):
         return None
 
     @staticmethod
-    def error(refusal: Refusal) -> Json:
+    def error(refusal: ApiError) -> Json:
         """Return the body of an error response. This is OpenAI's shape."""
         kind = "invalid_request_error" if refusal.status < 500 else "server_error"
         return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
 
     def _turn_request(
         self, messages: list[Message], functions: Sequence[Function], calls: AllowedCalls, stop: Sequence[str] = ()
-    ) -> Question:
+    ) -> TurnRequest:
         """Check what a subclass has read, and add the options that all APIs have."""
         if not messages:
-            raise Refusal(400, "The conversation has no message.", "messages")
+            raise ApiError(400, "The conversation has no message.", "messages")
         for message in messages:
             if message["role"] not in ("user", "tool") and not isinstance(message["content"], str):
-                raise Refusal(400, "Only the user and tools can show images.", "messages")
+                raise ApiError(400, "Only the user and tools can show images.", "messages")
         if len({function.name for function in functions}) < len(functions):
-            raise Refusal(400, "Two tools have the same name.", "tools")
-        return Question(
+            raise ApiError(400, "Two tools have the same name.", "tools")
+        return TurnRequest(
             messages=_with_results_matched(messages),
             tools=[function.as_tool() for function in functions],
             calls=calls,
@@ -117,7 +117,7 @@ def validated(cls: type[M], value: Any) -> M:
     except pydantic.ValidationError as error:
         first = error.errors(include_input=False)[0]
         place = shorten(".".join(map(str, first["loc"])), 100)
-        raise Refusal(400, f"`{place}`: {shorten(first['msg'].removeprefix('Value error, '))}", place) from None
+        raise ApiError(400, f"`{place}`: {shorten(first['msg'].removeprefix('Value error, '))}", place) from None
 
 
 def allowed_calls(tool_choice: Any, in_parallel: bool) -> AllowedCalls:
@@ -169,6 +169,6 @@ def _matched_results(results: list[Message], calls: dict[str, tuple[int, str]]) 
     for result in results:
         if result["tool_call_id"] not in calls:
             call_id = shorten(result["tool_call_id"], 60)
-            raise Refusal(400, f"No call before its result has the id {call_id!r}.", "messages")
+            raise ApiError(400, f"No call before its result has the id {call_id!r}.", "messages")
     ordered = sorted(results, key=lambda result: calls[result["tool_call_id"]])
     return [result | {"name": calls[result["tool_call_id"]][1]} for result in ordered]

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import AliasChoices, Field, PrivateAttr
 
 from strop.apis import body
-from strop.apis.body import Body, Event, Memory
-from strop.apis.exchange import Answer, Json, Question
+from strop.apis.body import Event, RequestBody, ResponseStore
+from strop.apis.exchange import Json, TurnRequest, TurnResult
 from strop.apis.fields import MAX_ITEMS, Arguments, Function, Part, StopStrings, TextOrImages
 from strop.episodes.episode import Message
 from strop.settings import OneOrMany
@@ -46,7 +46,7 @@ class _Tool(Part):
     function: Function
 
 
-class ChatCompletions(Body):
+class ChatCompletions(RequestBody):
     """A request to `/chat/completions`. It is the one API that can stream a turn while that is being sampled."""
 
     messages: list[_Message] = Field(max_length=MAX_ITEMS)
@@ -70,13 +70,13 @@ class ChatCompletions(Body):
     _sent: dict[str, str] = PrivateAttr(default_factory=dict)
     """The text that has been streamed so far, by its field."""
 
-    def turn_request(self, memory: Memory) -> Question:
+    def turn_request(self, memory: ResponseStore) -> TurnRequest:
         calls = body.allowed_calls(self.tool_choice, self.parallel_tool_calls)
         messages = [message.as_message() for message in self.messages]
         functions = [tool.function for tool in self.tools]
         return self._turn_request(messages, functions, calls, self.stop)
 
-    def response(self, result: Answer) -> Json:
+    def response(self, result: TurnResult) -> Json:
         message = result.message | {"refusal": None}
         if "tool_calls" in message and not message["content"]:
             message["content"] = None
@@ -90,7 +90,7 @@ class ChatCompletions(Body):
         self._sent[field] = self._sent.get(field, "") + text
         return None, self._chunk(delta)
 
-    def events(self, result: Answer) -> Iterator[Event]:
+    def events(self, result: TurnResult) -> Iterator[Event]:
         message = result.message
         if message.get("reasoning_content") and "reasoning_content" not in self._sent:
             yield self.partial_event("reasoning_content", message["reasoning_content"])
@@ -114,13 +114,13 @@ class ChatCompletions(Body):
         return header | {"choices": choices}
 
 
-def _finish_reason(result: Answer) -> str:
+def _finish_reason(result: TurnResult) -> str:
     if result.cut_by:
         return "length"
     return "tool_calls" if "tool_calls" in result.message else "stop"
 
 
-def _usage(result: Answer) -> Json:
+def _usage(result: TurnResult) -> Json:
     return {
         "prompt_tokens": result.context_tokens,
         "completion_tokens": result.sampled_tokens,

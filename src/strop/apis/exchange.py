@@ -10,7 +10,7 @@ AllowedCalls = Literal["none", "one", "any"]
 
 
 @dataclass(frozen=True)
-class Question:
+class TurnRequest:
     """A request for the assistant's next turn."""
 
     messages: list[Message]
@@ -31,7 +31,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Answer:
+class TurnResult:
     """The turn that was generated for a request."""
 
     message: Message
@@ -48,7 +48,7 @@ class Answer:
     """Fields of strop's own to add to the response."""
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     """An HTTP error. It reaches the client in the shape that the client's API gives its errors."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
@@ -58,14 +58,14 @@ class Refusal(Exception):
         self.code = code
 
 
-class Unsupported(Refusal):
+class Unsupported(ApiError):
     """The request sets an option that strop cannot honour, and must not silently ignore."""
 
     def __init__(self, option: str, why: str = "strop cannot honour it") -> None:
         super().__init__(400, f"`{option}`: {why}.", option, "unsupported_parameter")
 
 
-class ContextFull(Refusal):
+class ContextFull(ApiError):
     """The conversation leaves no room in the context for a turn."""
 
     def __init__(self, max_tokens: int) -> None:

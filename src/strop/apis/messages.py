@@ -7,8 +7,8 @@ from typing import Annotated, ClassVar, Literal
 from pydantic import BeforeValidator, Field
 
 from strop.apis import body
-from strop.apis.body import Body, Event, Memory
-from strop.apis.exchange import Answer, Json, Question, Refusal
+from strop.apis.body import Event, RequestBody, ResponseStore
+from strop.apis.exchange import ApiError, Json, TurnRequest, TurnResult
 from strop.apis.fields import MAX_ITEMS, Function, Part, StopStrings, Text, TextOrImages
 from strop.episodes.episode import Message
 
@@ -70,7 +70,7 @@ class _Message(Part):
         has_images = any(isinstance(block, _Image) for block in self.content)
         has_foreign_blocks = (results or has_images) if self.role == "assistant" else (calls or thoughts)
         if has_foreign_blocks:
-            raise Refusal(400, f"A message of the {self.role} has a block that belongs to another role.", "messages")
+            raise ApiError(400, f"A message of the {self.role} has a block that belongs to another role.", "messages")
         if self.role == "assistant":
             return [body.assistant_message("".join(texts), "\n".join(thoughts), calls)]
         parts = [block.model_dump() for block in self.content if isinstance(block, _Text | _Image)]
@@ -84,7 +84,7 @@ class _Tool(Function):
     type: Literal["custom"] | None = None
 
 
-class Messages(Body):
+class Messages(RequestBody):
     """A request to `/messages`."""
 
     messages: list[_Message] = Field(max_length=MAX_ITEMS)
@@ -98,16 +98,16 @@ class Messages(Body):
         "output_config": ({}, *({"effort": effort} for effort in ("low", "medium", "high", "max")))
     }
 
-    def turn_request(self, memory: Memory) -> Question:
+    def turn_request(self, memory: ResponseStore) -> TurnRequest:
         system = [body.input_message("system", self.system)] if self.system else []
         choice = self.tool_choice
         calls = body.allowed_calls(choice.get("type", "auto"), not choice.get("disable_parallel_tool_use"))
         messages = [message for sent in self.messages for message in sent.as_messages()]
         if messages and messages[-1]["role"] == "assistant":
-            raise Refusal(400, "A reply cannot be prefilled: the conversation must end with a user's message.")
+            raise ApiError(400, "A reply cannot be prefilled: the conversation must end with a user's message.")
         return self._turn_request([*system, *messages], self.tools, calls, self.stop_sequences)
 
-    def response(self, result: Answer) -> Json:
+    def response(self, result: TurnResult) -> Json:
         return result.extra | {
             "id": f"msg_{self._id}",
             "type": "message",
@@ -119,7 +119,7 @@ class Messages(Body):
             "usage": {"input_tokens": result.context_tokens, "output_tokens": result.sampled_tokens},
         }
 
-    def events(self, result: Answer) -> Iterator[Event]:
+    def events(self, result: TurnResult) -> Iterator[Event]:
         whole = self.response(result)
         end = {key: whole[key] for key in ("stop_reason", "stop_sequence")}
         start: Json = whole | dict.fromkeys(end) | {"content": [], "usage": whole["usage"] | {"output_tokens": 0}}
@@ -130,12 +130,12 @@ class Messages(Body):
         return ((name, {"type": name} | data) for name, data in events)
 
     @staticmethod
-    def error(refusal: Refusal) -> Json:
+    def error(refusal: ApiError) -> Json:
         kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error" if refusal.status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
 
 
-def _stop_reason(result: Answer) -> str:
+def _stop_reason(result: TurnResult) -> str:
     if result.cut_by:
         return "max_tokens"
     if "tool_calls" in result.message:

@@ -6,8 +6,8 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field, PrivateAttr, field_validator
 
 from strop.apis import body
-from strop.apis.body import Body, Event, Memory
-from strop.apis.exchange import Answer, Json, Question, Refusal, Unsupported
+from strop.apis.body import Event, RequestBody, ResponseStore
+from strop.apis.exchange import ApiError, Json, TurnRequest, TurnResult, Unsupported
 from strop.apis.fields import MAX_ITEMS, Arguments, Function, Part, Text, TextOrImages
 from strop.episodes.episode import Message
 
@@ -43,7 +43,7 @@ class _Tool(Function):
 _Item = _Message | _Reasoning | _Call | _Result
 
 
-class Responses(Body):
+class Responses(RequestBody):
     """A request to `/responses`. It may leave the earlier conversation to the server, with `previous_response_id`."""
 
     input: list[Annotated[_Item, Field(discriminator="type")]] = Field(max_length=MAX_ITEMS)
@@ -61,7 +61,7 @@ class Responses(Body):
         "top_logprobs": (0,),
         "truncation": ("disabled",),
     }
-    _memory: Memory = PrivateAttr()
+    _memory: ResponseStore = PrivateAttr()
     _history: list[Message] = PrivateAttr()
 
     @field_validator("input", mode="before")
@@ -73,19 +73,19 @@ class Responses(Body):
             return items
         return [{"type": "message"} | item if isinstance(item, dict) else item for item in items]
 
-    def turn_request(self, memory: Memory) -> Question:
+    def turn_request(self, memory: ResponseStore) -> TurnRequest:
         if self.text.get("format") not in (None, {"type": "text"}):
             raise Unsupported("text", "the model cannot be held to a format")
         previous = self.previous_response_id
         if previous and previous not in memory:
-            raise Refusal(400, "This episode has no such response.", "previous_response_id")
+            raise ApiError(400, "This episode has no such response.", "previous_response_id")
         self._memory = memory
         self._history = [*memory.get(previous or "", ()), *_messages(self.input)]
         system = [body.input_message("system", self.instructions)] if self.instructions else []
         calls = body.allowed_calls(self.tool_choice, self.parallel_tool_calls)
         return self._turn_request([*system, *self._history], self.tools, calls)
 
-    def response(self, result: Answer) -> Json:
+    def response(self, result: TurnResult) -> Json:
         response_id = f"resp_{self._id}"
         self._memory[response_id] = [*self._history, result.message]
         return result.extra | {
@@ -108,7 +108,7 @@ class Responses(Body):
             ),
         }
 
-    def events(self, result: Answer) -> Iterator[Event]:
+    def events(self, result: TurnResult) -> Iterator[Event]:
         whole = self.response(result)
         start: Json = whole | {"status": "in_progress", "output": [], "usage": None, "incomplete_details": None}
         events: list[tuple[str, Json]] = [("created", {"response": start}), ("in_progress", {"response": start})]
@@ -118,7 +118,7 @@ class Responses(Body):
         for number, (name, data) in enumerate(events):
             yield f"response.{name}", {"type": f"response.{name}", "sequence_number": number} | data
 
-    def _items(self, result: Answer) -> Iterator[Json]:
+    def _items(self, result: TurnResult) -> Iterator[Json]:
         message = result.message
         status = {"status": "incomplete" if result.cut_by else "completed"}
         if thought := message.get("reasoning_content"):

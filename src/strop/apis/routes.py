@@ -10,18 +10,22 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from strop.apis.body import Body, Event, Memory
+from strop.apis.body import Event, RequestBody, ResponseStore
 from strop.apis.chat_completions import ChatCompletions
-from strop.apis.exchange import Answer, Json, Question, Refusal
+from strop.apis.exchange import ApiError, Json, TurnRequest, TurnResult
 from strop.apis.messages import Messages
 from strop.apis.responses import Responses
 from strop.errors import shorten
 
 T = TypeVar("T")
-Show = Callable[[str, str], Awaitable[None]]
+StreamCallback = Callable[[str, str], Awaitable[None]]
 """Streams a piece of a turn to the client. It takes the field, `content` or `reasoning_content`, and the new text."""
 
-_APIS: dict[str, type[Body]] = {"chat/completions": ChatCompletions, "responses": Responses, "messages": Messages}
+_APIS: dict[str, type[RequestBody]] = {
+    "chat/completions": ChatCompletions,
+    "responses": Responses,
+    "messages": Messages,
+}
 _MAX_BODY_BYTES = 16 * 2**20
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -35,20 +39,20 @@ class Service(Protocol):
     """The options that are dropped from requests unread."""
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> ResponseStore:
         """The conversations that a later request may continue by their id."""
         ...
 
-    async def answer(self, request: Question, show: Show | None, /) -> Answer:
-        """Generate a turn, or raise a `Refusal`. `show` is given if the client streams, and need not be used."""
+    async def answer(self, request: TurnRequest, show: StreamCallback | None, /) -> TurnResult:
+        """Generate a turn, or raise a `ApiError`. `show` is given if the client streams, and need not be used."""
         ...
 
-    def refused(self, refusal: Refusal) -> None:
+    def refused(self, refusal: ApiError) -> None:
         """Take note that a request for a turn was refused."""
         ...
 
 
-class Exchange:
+class HttpExchange:
     """One HTTP request and its response, over ASGI. The work on it is cancelled if its client disconnects."""
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -58,21 +62,21 @@ class Exchange:
         self._api = next((api for route, api in _APIS.items() if self.path.endswith(f"/{route}")), None)
         self._is_streaming = False
 
-    async def handle(self, work: Callable[["Exchange"], Awaitable[None]]) -> None:
-        """Run `work`, which sends the response. If it raises a `Refusal`, send that as the client's API would."""
+    async def handle(self, work: Callable[["HttpExchange"], Awaitable[None]]) -> None:
+        """Run `work`, which sends the response. If it raises a `ApiError`, send that as the client's API would."""
         try:
             await work(self)
         except ClientDisconnect:
             pass
-        except Refusal as refusal:
+        except ApiError as refusal:
             is_anthropic = self._api is Messages or "anthropic-version" in self.request.headers
-            error = (Messages if is_anthropic else Body).error(refusal)
+            error = (Messages if is_anthropic else RequestBody).error(refusal)
             if self._is_streaming:
                 await self._stream([(None, error)], is_last=True)
             else:
                 await self.send(error, refusal.status)
 
-    async def converse(self, service: Service, route: str) -> None:
+    async def serve_api(self, service: Service, route: str) -> None:
         """Serve a request to one of the APIs, or for the list of models. `route` is the path from the base URL on."""
         # Anthropic's clients add a `/v1` to the base URL, and OpenAI's do not.
         route = route.removeprefix("/v1").removeprefix("/v1")[1:]
@@ -81,7 +85,7 @@ class Exchange:
             await self.send({"object": "list", "data": [model]})
             return
         if route not in _APIS:
-            raise Refusal(404, f"There is no route {shorten(route, 60)!r}. Known: {', '.join(_APIS)}, models.")
+            raise ApiError(404, f"There is no route {shorten(route, 60)!r}. Known: {', '.join(_APIS)}, models.")
 
         async def show(field: str, text: str) -> None:
             if event := body.partial_event(field, text):
@@ -91,7 +95,7 @@ class Exchange:
             body = _APIS[route].read(await self.json(), service.ignored)
             request = body.turn_request(service.memory)
             result = await self.while_connected(service.answer(request, show if body.stream else None))
-        except Refusal as refusal:
+        except ApiError as refusal:
             service.refused(refusal)
             raise
         if body.stream:
@@ -102,8 +106,8 @@ class Exchange:
     async def json(self) -> Json:
         """Read the body of a POST, which must be a JSON object of a limited size. An empty body counts as `{}`."""
         if self.request.method != "POST":
-            raise Refusal(405, "This route takes a POST.")
-        too_large = Refusal(413, f"A request may have {_MAX_BODY_BYTES // 2**20} MB.")
+            raise ApiError(405, "This route takes a POST.")
+        too_large = ApiError(413, f"A request may have {_MAX_BODY_BYTES // 2**20} MB.")
         if int(self.request.headers.get("content-length", 0)) > _MAX_BODY_BYTES:
             raise too_large
         data = bytearray()
@@ -114,9 +118,9 @@ class Exchange:
         try:
             value = pydantic_core.from_json(data or b"{}", allow_inf_nan=False)
         except ValueError as error:
-            raise Refusal(400, f"The body is not valid JSON: {error}.") from None
+            raise ApiError(400, f"The body is not valid JSON: {error}.") from None
         if not isinstance(value, dict):
-            raise Refusal(400, "The body must be a JSON object.")
+            raise ApiError(400, "The body must be a JSON object.")
         return value
 
     async def while_connected(self, work: Awaitable[T]) -> T:

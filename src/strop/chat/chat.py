@@ -8,16 +8,16 @@ from typing import Any
 
 from strop.chat import harmony, reasoning
 from strop.chat.calls import ParsedCall, Schema, parameters_of, valid_calls, with_parsed_arguments
-from strop.chat.codec import Codec
+from strop.chat.codec import TokenCodec
 from strop.chat.formats import FORMATS
 from strop.chat.images import ImageProcessor
-from strop.chat.inline import INLINE, Inline, SingleToolFormat
+from strop.chat.inline import INLINE, InlineFormat, SingleToolFormat
 from strop.chat.reasoning import ReplyParts
 from strop.chat.renderer import Renderer
 from strop.chat.settings import ChatSettings, ToolFormat
 from strop.chat.template import SENTINEL, Template
 from strop.episodes.episode import Message
-from strop.episodes.messages import Content, checked, images_of, joined, parts_of, with_images
+from strop.episodes.messages import Content, images_of, joined, normalize_messages, parts_of, with_images
 from strop.errors import InputError
 
 
@@ -43,21 +43,23 @@ class Chat:
         self,
         tokenizer: Any,
         settings: ChatSettings,
-        tool_format: ToolFormat | Inline | None,
+        tool_format: ToolFormat | InlineFormat | None,
         end_ids: Iterable[int] = (),
         today: date | None = None,
-        eyes: ImageProcessor | str = "this model takes no images",
+        image_processor: ImageProcessor | str = "this model takes no images",
     ) -> None:
         """`tool_format` is None if there are no tools. `end_ids` are further tokens that end a turn.
 
-        `eyes` makes tokens of images, or is the reason why nothing does.
+        `image_processor` makes tokens of images, or is the reason why nothing does.
         """
-        self.codec = Codec(tokenizer)
+        self.codec = TokenCodec(tokenizer)
         self.template = Template(tokenizer, self.codec, settings, today or date.today())
-        self._inline = tool_format if isinstance(tool_format, Inline) else INLINE.get(tool_format or "")
-        self._requested_format: str | None = "its own" if isinstance(tool_format, Inline) else tool_format
+        self._inline = tool_format if isinstance(tool_format, InlineFormat) else INLINE.get(tool_format or "")
+        self._requested_format: str | None = "its own" if isinstance(tool_format, InlineFormat) else tool_format
         self._reasoning = settings.reasoning
-        self._renderer = Renderer(self.template, self.codec, self._inline, eyes, settings.reasoning == "strip")
+        self._renderer = Renderer(
+            self.template, self.codec, self._inline, image_processor, settings.reasoning == "strip"
+        )
         self._generation_prompt_ids = self.codec.encode(self.template.generation_prompt)
         end_tokens = [self.template.end_of_reply, self.template.end_of_call]
         if not self.template.has_channels:  # there it ends each of the several messages of one turn
@@ -129,7 +131,9 @@ class Chat:
         *history, turn = messages
         if self.template.has_channels:  # its template drops the reasoning of calls that an answer follows
             bare = {"reasoning_content": None, "content": ""}
-            history = checked([message | bare if "tool_calls" in message else message for message in history])
+            history = normalize_messages(
+                [message | bare if "tool_calls" in message else message for message in history]
+            )
         prepared_turn = self._renderer.prepare(turn, keep_reasoning=True)
         calls = prepared_turn.get("tool_calls", ())
         prompt = self._renderer.render(history, tools)
@@ -213,10 +217,10 @@ class Chat:
         return [_with_standard_fields(message) for message in folded], []
 
     def _inline_results(
-        self, inline: Inline, results: Sequence[Message], tools: Sequence[Schema], sampled: Sequence[int]
+        self, inline: InlineFormat, results: Sequence[Message], tools: Sequence[Schema], sampled: Sequence[int]
     ) -> ContextTokens:
         """Return the tokens of tool results that go on in the assistant's own message."""
-        text = "".join(inline.result(self._renderer.prepare(message)) for message in checked(results))
+        text = "".join(inline.result(self._renderer.prepare(message)) for message in normalize_messages(results))
         # The token that closed the call may have run on into the result's own tag, as `><` does.
         sampled_text = self.codec.decode(sampled)
         overshoots = [sampled_text.rpartition(closer)[2] for closer in inline.closers(parameters_of(tools))]

@@ -18,7 +18,7 @@ URL_MARK = "\ufdd1"
 _ANY_MARK = re.compile(f"[{_ESCAPE_MARK}{URL_MARK}]")
 
 
-class Codec:
+class TokenCodec:
     """The model's tokenizer, with a way to escape control tokens in text that the chat template did not write.
 
     It never adds special tokens, truncates or pads, and decoding keeps special tokens.

@@ -8,7 +8,7 @@ import re
 from collections.abc import Sequence
 from typing import Protocol
 
-from strop.chat.codec import URL_MARK, Codec
+from strop.chat.codec import URL_MARK, TokenCodec
 from strop.episodes.messages import Content, parts_of, text_part
 from strop.errors import InputError
 
@@ -26,7 +26,7 @@ class ImageProcessor(Protocol):
         ...
 
 
-def flatten(content: Content, codec: Codec, placeholder: str, untrusted: bool) -> str:
+def flatten(content: Content, codec: TokenCodec, placeholder: str, untrusted: bool) -> str:
     """Return a message's content as one string: its text escaped, and each image as a placeholder and a marked URL."""
     pieces = []
     for part in parts_of(content):
@@ -50,7 +50,7 @@ def as_parts(text: str, placeholder: str) -> list[dict[str, str]]:
     return parts
 
 
-def encode_with_images(text: str, codec: Codec, processor: ImageProcessor | None) -> list[int]:
+def encode_with_images(text: str, codec: TokenCodec, processor: ImageProcessor | None) -> list[int]:
     """Return the ids of rendered text, with each image's tokens in place of its placeholder."""
     urls = _MARKED_URL.findall(text) if processor else []
     if not (processor and urls):

@@ -16,7 +16,7 @@ from strop.episodes.episode import Message
 
 
 @dataclass(frozen=True)
-class Inline:
+class InlineFormat:
     """An inline tool-call format. This class is the `tags` format, and the others override its methods.
 
     Sampling stops at the end of a call. The result is appended to the same assistant's message, and sampling goes on:
@@ -89,7 +89,7 @@ class Inline:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SingleToolFormat(Inline):
+class SingleToolFormat(InlineFormat):
     """A format with fixed tags, which call the recipe's one tool, of any name, with one string.
 
     The task's own prompt has to explain the tags, since nothing is added to it.
@@ -145,8 +145,8 @@ class CodeBlockFormat(SingleToolFormat):
         return f"{self.opener}\n{next(iter(arguments.values()), '')}\n```\n{self.closer}"
 
 
-INLINE: dict[str, Inline] = {
-    "tags": Inline(),
+INLINE: dict[str, InlineFormat] = {
+    "tags": InlineFormat(),
     "torl": CodeBlockFormat(("\n", "\n```\n"), opener="```python", closer="```output"),
     "search-r1": SingleToolFormat(
         ("\n\n<information>", "</information>\n\n"), ("</answer>",), opener="<search>", closer="</search>"

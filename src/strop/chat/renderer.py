@@ -6,11 +6,11 @@ from typing import Any
 
 from strop.chat import images, reasoning
 from strop.chat.calls import Schema, with_parsed_arguments
-from strop.chat.codec import Codec
-from strop.chat.inline import Inline
+from strop.chat.codec import TokenCodec
+from strop.chat.inline import InlineFormat
 from strop.chat.template import Template
 from strop.episodes.episode import Message
-from strop.episodes.messages import checked, images_of, text_part
+from strop.episodes.messages import images_of, normalize_messages, text_part
 from strop.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -22,8 +22,8 @@ class Renderer:
     def __init__(
         self,
         template: Template,
-        codec: Codec,
-        inline: Inline | None,
+        codec: TokenCodec,
+        inline: InlineFormat | None,
         processor: images.ImageProcessor | str,
         strips_reasoning: bool,
     ) -> None:
@@ -37,7 +37,7 @@ class Renderer:
 
     def render(self, messages: Sequence[Message], tools: Sequence[Schema]) -> str:
         """Return the text after which the policy writes its next turn."""
-        prepared = [self.prepare(message) for message in checked(messages)]
+        prepared = [self.prepare(message) for message in normalize_messages(messages)]
         tools = self._codec.escape(list(tools))
         if not self._inline:
             return self._template.render(prepared, tools)

@@ -13,7 +13,7 @@ import jinja2
 
 from strop.chat import images, tool_call_style
 from strop.chat.calls import Schema, parameters_of
-from strop.chat.codec import Codec
+from strop.chat.codec import TokenCodec
 from strop.chat.formats import FORMATS
 from strop.chat.settings import ChatSettings
 from strop.chat.tool_call_style import STYLES, ToolCallStyle
@@ -50,7 +50,7 @@ class _CallSupport:
 class Template:
     """A Jinja chat template. Its properties are found by probing it, so no model needs a table of its own."""
 
-    def __init__(self, tokenizer: Any, codec: Codec, settings: ChatSettings, today: date) -> None:
+    def __init__(self, tokenizer: Any, codec: TokenCodec, settings: ChatSettings, today: date) -> None:
         self._tokenizer = tokenizer
         self._codec = codec
         self.source = _read_source(tokenizer, settings)

@@ -14,14 +14,14 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field
 
 from strop.chat.calls import Parsed, ParsedCall, Schema
-from strop.chat.inline import Inline
+from strop.chat.inline import InlineFormat
 from strop.compat.loading import late_imports_as_outages, load_module, loading, read_source
 from strop.compat.rows import extra_info, image_urls
 from strop.episodes.episode import CallStatus, Episode
 from strop.errors import InputError
 from strop.sandbox.sandbox import Sandbox
 from strop.settings import LocalPath, OneOrMany
-from strop.tools.functions import Functions
+from strop.tools.functions import FunctionProvider
 from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation
 from strop.workers.code import SourceFile, UserCode
@@ -39,11 +39,11 @@ class VerlToolActionSettings(ToolSettings):
     stops: Annotated[list[Annotated[str, Field(min_length=1)]], OneOrMany] = Field(min_length=1)
     """One or more strings that end an action, which VerlTool calls `action_stop_tokens`."""
 
-    idle_keys: ClassVar[set[str]] = {"name"}
+    inapplicable_keys: ClassVar[set[str]] = {"name"}
 
 
 @dataclass(frozen=True, kw_only=True)
-class _WholeTurnFormat(Inline):
+class _WholeTurnFormat(InlineFormat):
     """A tool format in which a turn, up to its first stop string, is the argument of one call of `act`."""
 
     stops: tuple[str, ...]
@@ -128,14 +128,14 @@ def _observe(tool: Any, trajectory_id: str, action: str, extra_field: dict[str, 
     return Observation(observation["obs"], images=observation.get("image") or (), done=done, status=status)
 
 
-class VerlToolActions(Functions):
+class VerlToolActions(FunctionProvider):
     """Offers the tools of VerlTool files as the single stateful tool `act`, in a tool format of its own."""
 
     def __init__(self, settings: VerlToolActionSettings) -> None:
         files = [SourceFile(path, read_source(path)) for path in settings.files]
         for file in files:
             _load_tool(file)  # so that a file that does not load is found before any episode
-        self.own_format = _WholeTurnFormat(("", ""), stops=tuple(settings.stops))
+        self.required_format = _WholeTurnFormat(("", ""), stops=tuple(settings.stops))
         super().__init__(settings, UserCode("verltool", _trajectory_class(files)))
 
     def check_row(self, row: dict[str, Any]) -> None:

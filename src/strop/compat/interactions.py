@@ -5,7 +5,7 @@ import copy
 from pathlib import Path
 from typing import Any, ClassVar
 
-from strop.agents.user import User, UserSettings
+from strop.agents.user import SimulatedUser, UserSettings
 from strop.compat import stock
 from strop.compat.loading import find_class, loading, read_entries
 from strop.compat.rows import AgentLoop, agent_data, extra_info, is_multi_turn
@@ -24,10 +24,10 @@ class InteractionSettings(UserSettings):
     default_agent: AgentLoop = "tool_agent"
     """The agent loop of a row that has no `agent_name`. Only rows with `tool_agent` get an interaction."""
 
-    idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
+    inapplicable_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
 
 
-class Interactions(User):
+class Interactions(SimulatedUser):
     """A simulated user whose replies come from the verl interaction that each row names."""
 
     def __init__(self, settings: InteractionSettings) -> None:

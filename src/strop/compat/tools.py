@@ -23,7 +23,7 @@ from strop.errors import InputError
 from strop.sandbox.sandbox import Sandbox
 from strop.settings import LocalPath
 from strop.tools.provider import Caller, Context, Provider, ToolSettings
-from strop.tools.result import Observation, observed
+from strop.tools.result import Observation, to_observation
 from strop.workers.code import UserCode
 from strop.workers.host import Job
 
@@ -49,7 +49,7 @@ class VerlToolSettings(ToolSettings):
     keep: Literal["start", "ends", "end"] = "ends"
     """What is kept of a result that is too long: its `start`, its `end`, or both `ends`."""
 
-    idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb", "name"}
+    inapplicable_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb", "name"}
 
     @model_validator(mode="after")
     def _has_a_file(self) -> Self:
@@ -136,7 +136,7 @@ def _observation(returned: Any) -> Observation:
     if getattr(response, "video", None):
         raise InputError("a tool cannot return a video")
     observation = Observation(response.text, images=getattr(response, "image", None) or (), reward=reward)
-    return observed(observation, 10**7)  # it is cut later, as verl cuts it
+    return to_observation(observation, 10**7)  # it is cut later, as verl cuts it
 
 
 async def _execute_tool(tool: Any, arguments: dict[str, Any], tool_kwargs: dict[str, Any], data: AgentData) -> Any:

@@ -103,12 +103,12 @@ def _short_name(code: object) -> str:
 
 
 def _episode(plan: Plan) -> str | None:
-    rules = plan.rules
+    limits = plan.limits
     if not plan.algorithm.needs.sampling:
         return None
     return (
-        f"up to {rules.max_turns} turn(s) of {rules.params.max_tokens:,} tokens, "
-        f"in a context of {rules.max_context_tokens:,}"
+        f"up to {limits.max_turns} turn(s) of {limits.params.max_tokens:,} tokens, "
+        f"in a context of {limits.max_context_tokens:,}"
     )
 
 
@@ -151,11 +151,11 @@ def _cluster(plan: Plan) -> str | None:
 
 def _peaks(plan: Plan) -> Phases:
     """Return the peaks if every episode runs to its limits and nothing is shared."""
-    recipe, rules = plan.recipe, plan.rules
-    sampled = rules.most_sampled if plan.algorithm.needs.sampling else 0
-    longest = min(rules.max_context_tokens, plan.longest_prompt + sampled)
+    recipe, limits = plan.recipe, plan.limits
+    sampled = limits.max_sampled_tokens if plan.algorithm.needs.sampling else 0
+    longest = min(limits.max_context_tokens, plan.longest_prompt + sampled)
     if sampled and (recipe.tools or recipe.user or not recipe.agent.is_built_in):
-        longest = rules.max_context_tokens  # what tools, a user or an agent add has no other bound
+        longest = limits.max_context_tokens  # what tools, a user or an agent add has no other bound
     group_tokens = recipe.samples_per_task * longest
     step_tokens = recipe.train.tasks_per_step * group_tokens
     return plan.memory.peak(step_tokens + recipe.tasks_ahead * group_tokens, longest, step_tokens)

@@ -105,7 +105,7 @@ class MemoryPlan:
         recipe, budget = self.recipe, self.budget
         phases = {}
         if self._sampler_here == "embedded":
-            sampler_budget = self.beside_the_learner if recipe.cluster else budget
+            sampler_budget = self.colocated_sampler_budget if recipe.cluster else budget
             cached_tokens = min(rollout_tokens, cache_capacity(recipe.sampler, sampler_budget))
             phases["sampling"] = _without_zeros(sampler_budget.sampling(cached_tokens))
         elif self._has_server_here:
@@ -127,7 +127,7 @@ class MemoryPlan:
             )
 
     @property
-    def beside_the_learner(self) -> MemoryBudget:
+    def colocated_sampler_budget(self) -> MemoryBudget:
         """The budget of an embedded replica that is colocated with a learner, whose state is one more model to it."""
         weights = self.footprint.weights
         others = sum(self.budget.resident.values()) - weights

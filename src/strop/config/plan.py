@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 import torch
 
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.runner import Runner
 from strop.algorithms.settings import AlgorithmSettings
 from strop.config.memory_plan import MemoryPlan
@@ -47,7 +47,7 @@ class Plan:
     prompts: Prompts
     runner: Runner
     """The agent, the tools and the rewards. Their workers have not been started."""
-    rules: Rules
+    limits: EpisodeLimits
     """The sampling parameters and limits of a training episode."""
     data: DataSettings
     train_tasks: Tasks
@@ -58,12 +58,12 @@ class Plan:
     """In tokens, over both splits."""
 
     @property
-    def eval_rules(self) -> Rules:
+    def eval_limits(self) -> EpisodeLimits:
         """The rules of an evaluation episode: those of training, with the sampling parameters of `eval`."""
-        settings, params = self.recipe.eval, self.rules.params
+        settings, params = self.recipe.eval, self.limits.params
         temperature = params.temperature if settings.temperature is None else settings.temperature
         params = replace(params, temperature=temperature, top_p=settings.top_p, top_k=settings.top_k)
-        return replace(self.rules, params=params)
+        return replace(self.limits, params=params)
 
     @property
     def adam(self) -> Adam:

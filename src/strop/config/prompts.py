@@ -3,7 +3,7 @@
 from datetime import date
 from typing import Any
 
-from strop.agents.transcript import demonstrated
+from strop.agents.transcript import demonstration_episode
 from strop.chat.chat import Chat
 from strop.config.recipe import Recipe
 from strop.data.conversations import Conversation
@@ -22,7 +22,7 @@ class Prompts:
     def __init__(self, recipe: Recipe, model_path: str, model_config: Any, toolbox: Toolbox, today: date) -> None:
         """`today` is the date that templates show. It is the run's first day, so that resuming changes no prompt."""
         self._settings, self._toolbox, self._today = recipe.chat, toolbox, today
-        self._tool_format = toolbox.own_format or recipe.tool_format
+        self._tool_format = toolbox.required_format or recipe.tool_format
         self._has_tools = bool(recipe.tools)
         self._image_processor = _image_processor(recipe, model_path, model_config)
         self.tokenizer = files.load_tokenizer(model_path)
@@ -43,7 +43,7 @@ class Prompts:
         schemas = conversation.schemas or self._toolbox.schemas(self._toolbox.chosen(conversation.tools))
         chat = self._chat_for(bool(schemas) or self._has_tools, conversation.thinking)
         chat.check_tools(schemas)
-        return demonstrated(conversation, chat, schemas)
+        return demonstration_episode(conversation, chat, schemas)
 
     def _chat_for(self, has_tools: bool, thinking: bool | None) -> Chat:
         if (has_tools, thinking) not in self._chats:

@@ -1,16 +1,16 @@
 """`resolve`: from a recipe to its Plan. Every mistake that can be found without loading weights is found here."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from datetime import UTC, datetime
 from typing import Any
 
 from strop.agents.agent import Agent, find_agent
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.runner import Runner
 from strop.agents.user import user_for
-from strop.algorithms.user_code import check_own_code
+from strop.algorithms.user_code import check_user_functions
 from strop.chat.chat import Chat
+from strop.config.grading import make_grader
 from strop.config.memory_plan import MemoryPlan
 from strop.config.plan import Plan, Purpose
 from strop.config.prompts import Prompts
@@ -24,14 +24,11 @@ from strop.learning.registry import find_backend
 from strop.models.hardware import choose_device
 from strop.models.loading import files
 from strop.models.memory.cards import Card
-from strop.rewards.grader import Grader
-from strop.rewards.reward import Context
 from strop.runs import checkpoints
 from strop.runs.folder import RunFolder
 from strop.sampling.embedded.sampler import cache_capacity
 from strop.sampling.sampler import SamplingParams
 from strop.settings import refuse_unused
-from strop.shared_services import Services
 from strop.tools.toolbox import Toolbox
 from strop.weight_sync.transports import find_transport
 
@@ -63,12 +60,6 @@ def resolve(recipe: Recipe, purpose: Purpose = "train", run: RunFolder | None = 
     )
 
 
-def make_grader(recipe: Recipe, special_tokens: Callable[[], list[str]]) -> Grader:
-    """Return the recipe's rewards. `special_tokens` is called only by those that need the tokenizer's."""
-    context = Context(Services(recipe.sandbox), recipe.data.prompt_field, recipe.data.answer_field, special_tokens)
-    return Grader(recipe.reward, context)
-
-
 def _without_data(recipe: Recipe, purpose: Purpose, run: RunFolder | None, gpu: Card | None) -> Plan:
     info = run.info() if run and run.exists else None
     first_day = datetime.fromisoformat(info["created"]).date() if info else datetime.now(UTC).date()
@@ -83,13 +74,13 @@ def _without_data(recipe: Recipe, purpose: Purpose, run: RunFolder | None, gpu: 
     model_config = _model_config(recipe, path)
     prompts: Prompts = Prompts(recipe, path, model_config, toolbox, first_day)
     user = user_for(recipe.user) if recipe.user else None
-    rules = _rules(recipe, model_config, prompts.chat)
+    limits = _limits(recipe, model_config, prompts.chat)
 
-    memory = MemoryPlan(recipe, model_config, gpu or Card.of(device), rules.max_context_tokens, learns=False)
+    memory = MemoryPlan(recipe, model_config, gpu or Card.of(device), limits.max_context_tokens, learns=False)
     knows_card = bool(gpu) or not recipe.cluster
     _check_sampler(recipe, memory, knows_card)
-    rope_tokens = recipe.model.rope_tokens or rules.max_context_tokens
-    constant_tokens = recipe.algorithm.constant_tokens or rules.most_sampled
+    rope_tokens = recipe.model.rope_tokens or limits.max_context_tokens
+    constant_tokens = recipe.algorithm.constant_tokens or limits.max_sampled_tokens
     no_tasks = Tasks(recipe.data.model_copy(update={"train": []}), "train")
     return Plan(
         recipe=recipe,
@@ -106,7 +97,7 @@ def _without_data(recipe: Recipe, purpose: Purpose, run: RunFolder | None, gpu: 
         teachers=Teachers(),
         prompts=prompts,
         runner=Runner(agent, prompts.chat, toolbox, grader, user),
-        rules=rules,
+        limits=limits,
         data=_data(recipe.data, model_config),
         train_tasks=no_tasks,
         held_out=no_tasks,
@@ -121,9 +112,9 @@ def _checked_for_training(plan: Plan) -> Plan:
         raise InputError("`sandbox` has settings, but no tool or reward of the recipe runs code in one")
     if recipe.eval.endpoint:
         raise InputError("eval.endpoint is for `strop eval`. Training evaluates the model that it trains.")
-    check_own_code(plan.algorithm)
+    check_user_functions(plan.algorithm)
     teachers = find_teachers(
-        recipe.algorithm.teacher, recipe.data.teacher_field, plan.prompts.tokenizer, plan.rules.max_context_tokens
+        recipe.algorithm.teacher, recipe.data.teacher_field, plan.prompts.tokenizer, plan.limits.max_context_tokens
     )
     local_teachers = [path for path in set(teachers.paths.values()) if not plan.scorer_of(path)]
     memory = replace(
@@ -139,10 +130,10 @@ def _checked_for_training(plan: Plan) -> Plan:
 
 def _agent_and_tools(recipe: Recipe) -> tuple[Agent, Toolbox]:
     agent = find_agent(recipe.agent, recipe.data.answer_field, recipe.has_reported_reward)
-    if agent.is_apart and (recipe.tools or recipe.user):
+    if agent.runs_in_another_process and (recipe.tools or recipe.user):
         raise InputError("agent: only an `async def` can use the recipe's `tools` and `user`. Others bring their own.")
     toolbox = Toolbox(recipe.tools, recipe.sandbox, recipe.tool_format)
-    if toolbox.own_format and recipe.tool_format != "auto":
+    if toolbox.required_format and recipe.tool_format != "auto":
         refuse_unused(["tool_format"], "on these tools, which are called in a format of their own")
     return agent, toolbox
 
@@ -161,7 +152,7 @@ def _data(data: DataSettings, model_config: Any) -> DataSettings:
     return data.model_copy(update={"images_field": None})  # for a text model, a field of that name may be anything
 
 
-def _rules(recipe: Recipe, model_config: Any, chat: Chat) -> Rules:
+def _limits(recipe: Recipe, model_config: Any, chat: Chat) -> EpisodeLimits:
     rollout = recipe.rollout
     model_limit = files.longest_context(model_config)
     context = rollout.max_context_tokens or min(_DEFAULT_CONTEXT_TOKENS, model_limit or _DEFAULT_CONTEXT_TOKENS)
@@ -175,7 +166,7 @@ def _rules(recipe: Recipe, model_config: Any, chat: Chat) -> Rules:
         raise InputError(f"agent.above_tokens must be below the context's {context:,} tokens")
     stop_ids = frozenset() if rollout.ignore_eos else chat.stop_ids
     params = SamplingParams(rollout.max_tokens_per_turn, recipe.seed, rollout.temperature, stop_ids=stop_ids)
-    return Rules(params, rollout.max_turns, context, rollout.max_response_tokens)
+    return EpisodeLimits(params, rollout.max_turns, context, rollout.max_response_tokens)
 
 
 def _check_sampler(recipe: Recipe, memory: MemoryPlan, knows_card: bool) -> None:

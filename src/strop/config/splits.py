@@ -75,7 +75,7 @@ def _check_row(plan: Plan, task: Task, split: str) -> None:
 
 def _is_short_enough(plan: Plan, task: Task, length: int) -> bool:
     """Unless the recipe says to drop overlong rows, one is an error."""
-    context, max_prompt = plan.rules.max_context_tokens, plan.data.max_prompt_tokens
+    context, max_prompt = plan.limits.max_context_tokens, plan.data.max_prompt_tokens
     is_conversation = isinstance(task, Conversation)
     if not is_conversation and max_prompt and length > max_prompt:
         limit = f"`data.max_prompt_tokens` is {max_prompt:,}. Raise that"

@@ -8,7 +8,7 @@ from typing import Any
 from strop.data.values import optional
 from strop.episodes.episode import Message
 from strop.episodes.image_files import as_url
-from strop.episodes.messages import PLACEHOLDER, checked, image_part, images_of, parts_of, text_part
+from strop.episodes.messages import PLACEHOLDER, image_part, images_of, normalize_messages, parts_of, text_part
 from strop.errors import InputError
 from strop.settings import listed
 
@@ -26,7 +26,7 @@ def with_images(messages: Any, row: dict[str, Any], field: str | None, folder: P
     filler = _PlaceholderFiller(urls, folder, in_text=bool(field))
     if isinstance(messages, list):
         messages = [filler.fill(message) for message in messages]
-    filled = checked(messages)
+    filled = normalize_messages(messages)
     if filler.placeholders and filler.placeholders != len(urls):
         raise InputError(
             f"the row has {len(urls)} image(s), and its messages have {filler.placeholders} placeholder(s) for them. "

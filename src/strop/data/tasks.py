@@ -17,7 +17,7 @@ from strop.data.images import with_images
 from strop.data.sources import SourceSettings, rows
 from strop.data.values import optional, plain_row, required
 from strop.episodes.episode import Message
-from strop.episodes.messages import checked
+from strop.episodes.messages import normalize_messages
 from strop.errors import InputError, shorten
 from strop.settings import OneOrMany, Settings, refuse_unused
 
@@ -66,7 +66,7 @@ class DataSettings(Settings):
     @pydantic.field_validator("examples")
     @classmethod
     def _check_examples(cls, examples: list[Message]) -> list[Message]:
-        return checked(examples) if examples else []
+        return normalize_messages(examples) if examples else []
 
     @pydantic.field_validator("eval")
     @classmethod

@@ -13,7 +13,7 @@ from strop.plugins import version_of
 from strop.sampling.servers.server import Server
 from strop.sampling.servers.sglang import Sglang
 from strop.sampling.servers.vllm import Vllm
-from strop.sandbox.local import Launcher
+from strop.sandbox.local import SandboxLauncher
 from strop.sandbox.settings import SandboxSettings
 
 _FOR_CONTRIBUTORS = ("test", "lint")
@@ -23,7 +23,7 @@ def try_sandbox() -> Finding:
     """Run Python in the default sandbox."""
     started = time.perf_counter()
     try:
-        Launcher.that_works(SandboxSettings())
+        SandboxLauncher.first_working(SandboxSettings())
     except InputError as error:
         problem, _, choices = str(error).removeprefix("sandbox: ").partition(" Choose one:")
         return Finding("the sandbox", "failed", problem, f"Choose one:{choices}")

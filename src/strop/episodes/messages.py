@@ -16,7 +16,7 @@ PLACEHOLDER = "<image>"
 _ROLES = ("system", "user", "assistant", "tool")
 
 
-def checked(messages: Any) -> list[Message]:
+def normalize_messages(messages: Any) -> list[Message]:
     """Return copies of the messages in their normal form, or raise an InputError.
 
     In that form, content without images is a string, a call's arguments are JSON text, and no field is null.

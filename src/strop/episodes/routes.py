@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 
 from strop.episodes.episode import Route, Segment
 
-Choices = NDArray[np.unsignedinteger]
+ExpertChoices = NDArray[np.unsignedinteger]
 """Expert indices, of shape [positions, layers, experts per token]."""
 
 
-def tidy(choices: NDArray[np.integer]) -> Choices:
+def normalize_choices(choices: NDArray[np.integer]) -> ExpertChoices:
     """Return the choices with each token's experts sorted, in the smallest dtype that holds them.
 
     The order of a token's experts means nothing, and must not keep two tokens from merging in the learner's tree.
@@ -27,27 +27,27 @@ def tidy(choices: NDArray[np.integer]) -> Choices:
     return np.sort(choices, -1).astype(np.min_scalar_type(int(choices.max(initial=0))))
 
 
-def decoded(text: str) -> Choices:
+def decode_choices(text: str) -> ExpertChoices:
     """Return the array of a `.npy` file that is given in base64."""
-    choices: Choices = np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
+    choices: ExpertChoices = np.load(io.BytesIO(base64.b64decode(text)), allow_pickle=False)
     return choices
 
 
-def along(path: Sequence[Segment]) -> Iterator[Choices]:
+def routes_along(path: Sequence[Segment]) -> Iterator[ExpertChoices]:
     """Yield each route of the segments on a path from a root, restored to its whole length."""
     whole = None
     for segment in path:
         for route in segment.routes:
-            tail = decoded(route.experts)
+            tail = decode_choices(route.experts)
             whole = tail if whole is None else np.concatenate([whole[: route.start], tail])
             yield whole
 
 
-def stored(routes: Sequence[Choices], path: Sequence[Segment]) -> tuple[Route, ...]:
-    """Return whole routes in the form in which a turn that follows `path` stores them. `along` restores them."""
+def stored(routes: Sequence[ExpertChoices], path: Sequence[Segment]) -> tuple[Route, ...]:
+    """Return whole routes in the form in which a turn that follows `path` stores them. `routes_along` restores them."""
     if not routes:
         return ()
-    last_on_path = deque(along(path), maxlen=1)
+    last_on_path = deque(routes_along(path), maxlen=1)
     previous = last_on_path[0] if last_on_path else None
     shortened = []
     for whole in routes:
@@ -57,14 +57,14 @@ def stored(routes: Sequence[Choices], path: Sequence[Segment]) -> tuple[Route, .
     return tuple(shortened)
 
 
-def _shared_positions(first: Choices, second: Choices) -> int:
+def _shared_positions(first: ExpertChoices, second: ExpertChoices) -> int:
     """Return the length of the two routes' common prefix."""
     length = min(len(first), len(second))
     differs = (first[:length] != second[:length]).any((1, 2))
     return int(differs.argmax()) if differs.any() else length
 
 
-def _encoded(choices: Choices) -> str:
+def _encoded(choices: ExpertChoices) -> str:
     file = io.BytesIO()
     np.save(file, choices)
     return base64.b64encode(file.getvalue()).decode()

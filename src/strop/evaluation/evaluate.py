@@ -24,13 +24,13 @@ from strop.reporting.metrics import Groups, compare, eval_names, flat
 from strop.reporting.terminal import Display
 from strop.runs import episodes
 from strop.runs.folder import Metrics, RunFolder
-from strop.runs.journal import Journal
+from strop.runs.journal import EvaluationJournal
 from strop.runtime import resume, stopping
 from strop.runtime.build import build
 from strop.runtime.session import launching, run_with, terminal
 from strop.sampling.sampler import Sampler
 from strop.training.rollout import Rollout
-from strop.workers.code import files_named, strings_in
+from strop.workers.code import code_files_in, strings_in
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +63,7 @@ class Evaluation:
         """What is evaluated, in words for the user."""
         self.rows = [task.row for task in self._tasks]
         self.rewards = [reward.identity() for reward in self._plan.runner.grader.rewards]
-        self.journal: Journal | None = None
+        self.journal: EvaluationJournal | None = None
         if not (run or endpoint) and RunFolder(Path(recipe.output)).exists:
             log.info("That is the recipe's model. For the trained one, evaluate the run folder %s", recipe.output)
 
@@ -75,7 +75,7 @@ class Evaluation:
         recipe = recipe_files.as_plain(self._plan.recipe)
         parts = [recipe, _modification_times(recipe), fingerprint(self._path), self._held_out.fingerprint, self.rewards]
         digest = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
-        self.journal = Journal(digest[:20])
+        self.journal = EvaluationJournal(digest[:20])
 
     def play(self, display: Display) -> tuple[Groups, Metrics]:
         """Roll out and grade the tasks, and return a group of episodes for each, with their metrics."""
@@ -181,7 +181,7 @@ def _modification_times(recipe: dict[str, Any]) -> dict[str, int]:
     The Python files beside the recipe's code count too, since that code may import them.
     """
     texts = [text for _, text in strings_in(recipe)]
-    code = set(files_named(recipe))
+    code = set(code_files_in(recipe))
     for text in texts:
         module = sys.modules.get(text.rpartition(":")[0])  # of a `package.module:name`
         if module_file := getattr(module, "__file__", None):

@@ -14,17 +14,16 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from strop.chat.codec import special_tokens
+from strop.config.grading import make_grader
 from strop.config.recipe import Recipe
 from strop.episodes.episode import Episode, scored
 from strop.errors import InputError, RunError, shorten
 from strop.reporting.terminal import Display, printable
 from strop.rewards.grader import Grader
-from strop.rewards.reward import Context
 from strop.runs import episodes
 from strop.runs.folder import RunFolder
 from strop.runtime import stopping
 from strop.settings import refuse_unused
-from strop.shared_services import Services
 from strop.workers.tasks import together
 
 log = logging.getLogger(__name__)
@@ -58,14 +57,7 @@ def rescore(run: Path, overrides: Sequence[str], of_evaluations: bool, step: int
     with Display().open() as display:
         if not info["recipe"]["reward"]:
             log.warning("%s had no reward, so each episode's earlier one counts as 0.", run)
-        return stopping.run(_report(_make_grader(recipe, run), paths, display))
-
-
-def _make_grader(recipe: Recipe, run: Path) -> Grader:
-    """Do as `strop.config.resolve.make_grader` does, whose module imports torch."""
-    data = recipe.data
-    context = Context(Services(recipe.sandbox), data.prompt_field, data.answer_field, partial(_special_tokens, run))
-    return Grader(recipe.reward, context)
+        return stopping.run(_report(make_grader(recipe, partial(_special_tokens, run)), paths, display))
 
 
 async def _report(grader: Grader, paths: Sequence[Path], display: Display) -> Report:

@@ -14,9 +14,9 @@ import numpy as np
 
 from strop.episodes import routes
 from strop.episodes.episode import Episode
-from strop.episodes.routes import Choices
+from strop.episodes.routes import ExpertChoices
 from strop.models.attention.layout import Branch, Indices, common_length
-from strop.models.experts import FREE, Forced
+from strop.models.experts import FREE, ForcedExperts
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class MicroBatch:
     """For each sampled token, its id."""
     token_indices: Indices
     """For each sampled token, its index in the batch's columns."""
-    experts: Forced | None = None
+    experts: ForcedExperts | None = None
     """For each row and layer, the experts to replay."""
 
 
@@ -54,7 +54,7 @@ class _Turn:
     first_token_index: int
     """The index of the first of `targets` in the batch's columns."""
     ids: list[int]
-    experts: Choices | None
+    experts: ExpertChoices | None
 
 
 def pack_cheaply(episodes: Sequence[Episode], budgets: Sequence[int], replays: bool = True) -> list[MicroBatch]:
@@ -110,9 +110,9 @@ def _turns(episodes: Sequence[Episode], replays: bool) -> Iterator[_Turn]:
                 continue
             ids = episode.ids(index)
             id_array = np.array(ids)
-            turn_routes: Iterable[Choices | None] = [None]
+            turn_routes: Iterable[ExpertChoices | None] = [None]
             if replays and turn.routes:  # the turn's own are the last on its path
-                turn_routes = deque(routes.along(episode.path(index)), maxlen=len(turn.routes))
+                turn_routes = deque(routes.routes_along(episode.path(index)), maxlen=len(turn.routes))
             start = len(ids) - len(turn.ids)
             for experts in turn_routes:
                 end = len(ids) if experts is None else len(experts) + 1
@@ -123,7 +123,7 @@ def _turns(episodes: Sequence[Episode], replays: bool) -> Iterator[_Turn]:
                 raise ValueError("a turn's routes do not cover its tokens")
 
 
-def _keys(ids: Indices, experts: Choices | None) -> Indices:
+def _keys(ids: Indices, experts: ExpertChoices | None) -> Indices:
     """Return the ids, each with a hash of its token's experts added."""
     if experts is None:
         return ids

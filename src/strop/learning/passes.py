@@ -16,11 +16,11 @@ from strop.episodes.episode import Episode
 from strop.learning.learner import Batch, LearnerSettings, Loss, Output
 from strop.learning.packing import MicroBatch, pack_cheaply
 from strop.learning.scoring import Scoring
-from strop.models.attention.context import Sliced
-from strop.models.attention.flex import Flex, padded_length
+from strop.models.attention.context import ContextParallelLayout
+from strop.models.attention.flex import FlexLayout, padded_length
 from strop.models.attention.layout import Layout, depths
 from strop.models.critic import ValueModel
-from strop.models.experts import FREE, Forced, Routing
+from strop.models.experts import FREE, ForcedExperts, Routing
 from strop.models.hardware import trim_heap
 from strop.models.memory.budget import MemoryBudget
 from strop.models.model import Model
@@ -55,7 +55,7 @@ def recomputes(settings: LearnerSettings, tokens: int, memory: MemoryBudget) -> 
 
 
 def replayed_routing(
-    shape: tuple[int, int], experts: Forced, length: int, rows: slice, device: torch.device
+    shape: tuple[int, int], experts: ForcedExperts, length: int, rows: slice, device: torch.device
 ) -> Routing:
     """Return the routing of these `rows` of a pass that is padded to `length`. The padding chooses its own experts."""
     padded = np.pad(experts, [(0, length - len(experts)), (0, 0), (0, 0)], constant_values=FREE)
@@ -113,10 +113,10 @@ class Passes:
         layout = self._layout(micro)
         return self.hidden_of_rows(micro, layout, len(layout.positions), slice(None))
 
-    def sliced_layout(self, micro: MicroBatch, context_group: dist.ProcessGroup) -> tuple[Sliced, int]:
+    def sliced_layout(self, micro: MicroBatch, context_group: dist.ProcessGroup) -> tuple[ContextParallelLayout, int]:
         """Return this rank's layout under context parallelism, and the padded length of the group's whole pass."""
         whole = self._layout(micro, context_group.size())
-        layout = Sliced(whole, context_group)
+        layout = ContextParallelLayout(whole, context_group)
         return layout, len(whole.positions) + layout.padding
 
     def hidden_of_rows(self, micro: MicroBatch, layout: Layout, length: int, rows: slice) -> Tensor:
@@ -137,7 +137,7 @@ class Passes:
             return model.layout(micro.branches)
         # FlexAttention is compiled for each length, so passes are padded to one of a few.
         length = padded_length(len(micro.ids), context_size * self.max_tokens)
-        return Flex(micro.branches, length, model.windows, model.device)
+        return FlexLayout(micro.branches, length, model.windows, model.device)
 
     def _recomputes(self, tokens: int) -> bool:
         if not torch.is_grad_enabled():

@@ -64,7 +64,7 @@ class Rank:
         parameters = model.named_parameters()
         shapes = {name: parameter.shape for name, parameter in parameters.items()}
         self._trained_names = [name for name, parameter in parameters.items() if parameter.requires_grad]
-        self._saved_names = model.own_names()
+        self._saved_names = model.saved_parameter_names()
         self._shard = backend.shard(RankContext(model, self._trained_names, settings, adam, world, self._passes))
         self._gathering = Gathering(shapes, model.device, settings.bucket_bytes, self._shard.copy_group)
 

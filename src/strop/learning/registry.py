@@ -4,9 +4,9 @@ from strop.errors import InputError, did_you_mean
 from strop.learning.backend import Backend
 from strop.learning.fsdp import Fsdp2Backend
 from strop.learning.sharding_plan import NATIVE_PLAN
-from strop.plugins import WithPlugins
+from strop.plugins import PluginRegistry
 
-_BACKENDS = WithPlugins("learners", {"native": Fsdp2Backend(NATIVE_PLAN)})
+_BACKENDS = PluginRegistry("learners", {"native": Fsdp2Backend(NATIVE_PLAN)})
 
 
 def find_backend(name: str) -> Backend:

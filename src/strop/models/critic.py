@@ -38,7 +38,7 @@ class ValueModel(Model):
         return values
 
     def write(
-        self, folder: Path, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype, unties: bool = False
+        self, folder: Path, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype, untie_head: bool = False
     ) -> None:
         head = {}
 
@@ -49,5 +49,5 @@ class ValueModel(Model):
                 else:
                     yield name, tensor
 
-        super().write(folder, without_head(), dtype, unties)
+        super().write(folder, without_head(), dtype, untie_head)
         save_file(head, folder / _HEAD_FILE)

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-Forced = NDArray[np.int16]
+ForcedExperts = NDArray[np.int16]
 """The experts that a pass must use, with shape [rows, layers, experts per token]."""
 FREE = -1
-"""Stands in `Forced` for a token whose experts are left to the router."""
+"""Stands in `ForcedExperts` for a token whose experts are left to the router."""
 
 
 def shape_of(config: Any) -> tuple[int, int] | None:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from strop.models import experts, layers, rope
-from strop.models.attention.blocks import Blocks, Store
+from strop.models.attention.blocks import BlockLayout, Store
 from strop.models.attention.hybrid import HybridLayout, mixer_of
 from strop.models.attention.layout import NAME, Branch, Indices, Layout, States
 from strop.models.experts import Routing
@@ -168,7 +168,7 @@ class Model:
     def modules(self) -> list[torch.nn.Module]:
         return [self.network]
 
-    def own_names(self) -> list[str]:
+    def saved_parameter_names(self) -> list[str]:
         """Return the names of the parameters that are saved: with LoRA, only the adapter's."""
         named = self.named_parameters()
         return [name for name, parameter in named.items() if parameter.requires_grad or not self._adapted]
@@ -192,7 +192,7 @@ class Model:
         if self.recurrent:
             return HybridLayout(branches, self.device, self.recurrent, store, states)
         in_place = bool(store) and self.fits_cpu_attention and "cpu_kernels" in self.fast
-        return Blocks(branches, self.device, store, in_place)
+        return BlockLayout(branches, self.device, store, in_place)
 
     def hidden(
         self,
@@ -209,7 +209,7 @@ class Model:
                     return layout.hidden(trunk, self.tensor)
             inputs: dict[str, Any] = {"input_ids": ids[None], "position_ids": layout.positions[None]}
             if self.vision:
-                assert isinstance(layout, Blocks)
+                assert isinstance(layout, BlockLayout)
                 trunk = self.network.get_decoder()
                 inputs = self.vision.inputs(ids, layout.branches, layout.positions, recompute)
             layer_options = {"compiles": self.compiles_layers, "keeps_products": "cpu_products" in self.fast}
@@ -233,7 +233,7 @@ class Model:
         """Return the output of the head that is trained: logits for a policy, and values for a critic."""
         return self.logits(hidden)
 
-    def forget_copies(self) -> None:
+    def drop_weight_caches(self) -> None:
         """Free the packed weights and image features that sampling cached. Call it whenever the weights change."""
         drop_packed(self.network)
         if self.vision and not self.settings.vision.frozen:
@@ -251,25 +251,25 @@ class Model:
     def save(self, folder: Path) -> None:
         """Write the fp32 master weights, as a model folder or as an adapter's folder."""
         named = self.named_parameters()
-        masters = ((name, self.masters.get(named[name], named[name])) for name in self.own_names())  # type: ignore[call-overload]
+        masters = ((name, self.masters.get(named[name], named[name])) for name in self.saved_parameter_names())  # type: ignore[call-overload]
         tensors = ((name, master.detach().to("cpu", torch.float32)) for name, master in masters)
         self.write(folder, tensors, torch.float32)
 
-    def export(self, folder: Path, unties: bool) -> None:
+    def export(self, folder: Path, untie_head: bool) -> None:
         """Write the weights in the dtype that they are computed in, for an inference server to load."""
         named = self.named_parameters()
-        tensors = ((name, named[name].detach().cpu()) for name in self.own_names())
-        self.write(folder, tensors, self.dtype, unties)
+        tensors = ((name, named[name].detach().cpu()) for name in self.saved_parameter_names())
+        self.write(folder, tensors, self.dtype, untie_head)
 
     def write(
-        self, folder: Path, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype, unties: bool = False
+        self, folder: Path, tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype, untie_head: bool = False
     ) -> None:
-        """Write a folder from weights that come one at a time. With `unties`, a tied head is written as a copy."""
+        """Write a folder from weights that come one at a time. With `untie_head`, a tied head is written as a copy."""
         if self._adapted:
             state = {f"base_model.model.{name}": tensor for name, tensor in tensors}
             self._adapted.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
         else:
-            write_model(self.network, tensors, folder, dtype, unties)
+            write_model(self.network, tensors, folder, dtype, untie_head)
         self._write_extra_files(folder)
 
     def _write_extra_files(self, folder: Path) -> None:

@@ -28,7 +28,7 @@ def rewards(episodes: Sequence[Episode]) -> list[float]:
     return [episode.reward for episode in episodes if episode.reward is not None]
 
 
-def is_tied(group: Sequence[Episode]) -> bool:
+def has_zero_variance(group: Sequence[Episode]) -> bool:
     """Return whether this is a zero-variance group: its rewards are all equal, so no episode has an advantage."""
     return len(set(rewards(group))) < 2
 
@@ -42,7 +42,7 @@ def summarize_step(trained: Groups, dropped: Groups, is_graded: bool) -> Metrics
     groups = [*trained, *dropped]
     metrics = summarize(groups) | {"groups": len(groups), "groups/dropped": len(dropped)}
     if is_graded:
-        return metrics | {"groups/tied": sum(map(is_tied, groups))}
+        return metrics | {"groups/tied": sum(map(has_zero_variance, groups))}
     return {name: value for name, value in metrics.items() if not name.startswith("reward/")}
 
 

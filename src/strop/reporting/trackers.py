@@ -20,7 +20,7 @@ from typing import Any, ClassVar, Literal, Self
 import pydantic
 
 from strop.errors import InputError, shorten
-from strop.plugins import WithPlugins
+from strop.plugins import PluginRegistry
 from strop.settings import Settings, refuse_unused
 
 log = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class TrackerSettings(Settings):
 
 
 @dataclass(frozen=True)
-class Tracked:
+class TrackedRun:
     """The run whose metrics are tracked, as far as trackers need to know it."""
 
     folder: Path
@@ -73,7 +73,7 @@ class Tracked:
 
 
 @contextlib.contextmanager
-def _tensorboard(run: Tracked, project: str) -> Iterator[Write]:
+def _tensorboard(run: TrackedRun, project: str) -> Iterator[Write]:
     from torch.utils.tensorboard import SummaryWriter
 
     def write(step: int, values: dict[str, float]) -> None:
@@ -86,7 +86,7 @@ def _tensorboard(run: Tracked, project: str) -> Iterator[Write]:
 
 
 @contextlib.contextmanager
-def _wandb(run: Tracked, project: str) -> Iterator[Write]:
+def _wandb(run: TrackedRun, project: str) -> Iterator[Write]:
     import wandb
 
     with wandb.init(
@@ -104,7 +104,7 @@ def _wandb(run: Tracked, project: str) -> Iterator[Write]:
 
 
 @contextlib.contextmanager
-def _mlflow(run: Tracked, project: str) -> Iterator[Write]:
+def _mlflow(run: TrackedRun, project: str) -> Iterator[Write]:
     import mlflow
 
     client = mlflow.MlflowClient(os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{run.folder / 'mlflow.db'}")
@@ -137,7 +137,7 @@ def check_installed(tracker: TrackerSettings) -> None:
 
 
 @contextlib.contextmanager
-def tracking(trackers: Sequence[TrackerSettings], run: Tracked) -> Iterator[Callable[[int, dict[str, Any]], None]]:
+def tracking(trackers: Sequence[TrackerSettings], run: TrackedRun) -> Iterator[Callable[[int, dict[str, Any]], None]]:
     """Start the trackers, and yield a function that queues a step's metrics for all of them and returns at once."""
     backlogs: list[queue.SimpleQueue[tuple[int, dict[str, float]] | None]] = [queue.SimpleQueue() for _ in trackers]
     threads = [
@@ -164,7 +164,7 @@ def tracking(trackers: Sequence[TrackerSettings], run: Tracked) -> Iterator[Call
                 log.warning("The tracker %s did not finish in time. metrics.jsonl has every step.", thread.name)
 
 
-def _forward(tracker: TrackerSettings, run: Tracked, steps: Iterator[tuple[int, dict[str, float]]]) -> None:
+def _forward(tracker: TrackerSettings, run: TrackedRun, steps: Iterator[tuple[int, dict[str, float]]]) -> None:
     """Open a tracker and write each step to it. This is the body of its thread, so every failure is only a warning."""
 
     def warn(error: BaseException) -> None:
@@ -173,7 +173,7 @@ def _forward(tracker: TrackerSettings, run: Tracked, steps: Iterator[tuple[int, 
 
     try:
         check_installed(tracker)
-        add_names = WithPlugins("metric_names", {})[tracker.names] if tracker.names else None
+        add_names = PluginRegistry("metric_names", {})[tracker.names] if tracker.names else None
         with _OPEN[tracker.use](run, tracker.project) as write:
             for step, values in steps:
                 try:

@@ -9,7 +9,7 @@ from strop.errors import RewardError
 from strop.rewards.built_in import reward_for
 from strop.rewards.reward import Context, Reward, RewardSettings
 from strop.rewards.verdict import Verdict
-from strop.workers.tasks import all_entered, together
+from strop.workers.tasks import enter_concurrently, together
 
 
 class Grader:
@@ -27,7 +27,7 @@ class Grader:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Start the rewards' workers and services, and stop them on exit."""
-        async with self.services.running(), all_entered(reward.pool.running() for reward in self.rewards):
+        async with self.services.running(), enter_concurrently(reward.pool.running() for reward in self.rewards):
             yield
 
     async def grade_episode(self, episode: Episode) -> None:

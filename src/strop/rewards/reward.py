@@ -17,7 +17,7 @@ from strop.settings import listed
 from strop.shared_services import Services
 from strop.workers.code import UserCode, is_async
 from strop.workers.host import Job
-from strop.workers.pool import CodeSettings, Pool
+from strop.workers.pool import CodeSettings, WorkerPool
 
 log = logging.getLogger(__name__)
 
@@ -84,7 +84,7 @@ class Reward:
         self.context = context
         self.code = code
         self.name = code.name
-        self.pool = Pool(
+        self.pool = WorkerPool(
             code,
             settings,
             is_async=is_async(code.load()),
@@ -145,7 +145,7 @@ class Reward:
         )
 
 
-class BuiltIn(Reward):
+class BuiltInReward(Reward):
     """The base of the built-in rewards, which are listed in `built_in/__init__.py`.
 
     Their function is given the reply and the gold answer instead of the episode, so it cannot read the prompt or a

@@ -13,7 +13,7 @@ from strop.runs.folder import FORMAT_VERSION
 log = logging.getLogger(__name__)
 
 
-class Journal:
+class EvaluationJournal:
     """A file in the cache to which an evaluation appends each finished group, and which it deletes at its end."""
 
     def __init__(self, digest: str) -> None:

@@ -17,14 +17,14 @@ from strop.runtime.servers import policy_servers, scorer_servers
 from strop.sampling.pool.pool import Pool, ReplicaSet
 from strop.sampling.sampler import Sampler
 from strop.training.prepare import Preparer
-from strop.training.staleness import MAX_GAP
+from strop.training.staleness import MAX_MISMATCH
 from strop.training.trained_model import TrainedModel
 from strop.training.update import Updater
 from strop.weight_sync.interface import TransportContext
 from strop.weight_sync.sync import WeightSync
 from strop.weight_sync.transports import find_transport
 from strop.weight_sync.verification import Verifier
-from strop.workers.tasks import all_entered
+from strop.workers.tasks import enter_concurrently
 
 _PROBE_TEXT = "A shop sold 417 apples on Monday and 286 on Tuesday, so it sold 703 in all. How many were left?"
 
@@ -45,7 +45,11 @@ class Parts:
         """Keep the workers of tools and rewards, and every pool's replicas, alive."""
         pools = [sampler for sampler in (*self.scorers, self.sampler) if isinstance(sampler, Pool)]
         launcher = self.launcher
-        async with launcher.supervising(), launcher.runner.workers(), all_entered(pool.running() for pool in pools):
+        async with (
+            launcher.supervising(),
+            launcher.runner.workers(),
+            enter_concurrently(pool.running() for pool in pools),
+        ):
             yield
 
 
@@ -73,12 +77,12 @@ def build(plan: Plan, launcher: Launcher, checkpoint: Checkpoint | None = None) 
     }
     preparer = Preparer(
         algorithm,
-        plan.rules,
+        plan.limits,
         policy=TrainedModel(policy, algorithm),
         critic=TrainedModel(critic, algorithm) if critic else None,
         reference=reference,
         teacher_of=(lambda episode: teachers[plan.teachers.path_for(episode.task)]) if teachers else None,
-        stands_alone=lambda scorer: isinstance(scorer, Pool) and scorer.has_own_devices,
+        has_own_device=lambda scorer: isinstance(scorer, Pool) and scorer.has_own_devices,
     )
     updater = Updater(preparer, plan.recipe.train, plan.recipe.rollout.max_lag, _max_mismatch(plan, launcher))
     scorers = [*filter(None, [reference]), *teachers.values()]
@@ -119,7 +123,7 @@ def _sampler(plan: Plan, launcher: Launcher, policy: Learner | None, trained: Pa
 def _verifier(plan: Plan, launcher: Launcher, policy: Learner) -> Verifier:
     probe_ids = [*plan.prompts.codec.encode(_PROBE_TEXT), 1, 0]  # a toy tokenizer may know none of its words
     score = partial(_score_on_learner, policy)
-    return Verifier(probe_ids[: plan.rules.max_context_tokens], score, _max_mismatch(plan, launcher))
+    return Verifier(probe_ids[: plan.limits.max_context_tokens], score, _max_mismatch(plan, launcher))
 
 
 async def _score_on_learner(policy: Learner, ids: Sequence[int]) -> list[float]:
@@ -130,4 +134,4 @@ async def _score_on_learner(policy: Learner, ids: Sequence[int]) -> list[float]:
 
 
 def _max_mismatch(plan: Plan, launcher: Launcher) -> float:
-    return plan.recipe.train.max_logprob_gap or MAX_GAP[launcher.memory.dtype]
+    return plan.recipe.train.max_logprob_gap or MAX_MISMATCH[launcher.memory.dtype]

@@ -35,7 +35,7 @@ class _ScriptedSampler:
     async def generate(self, ids: Sequence[int], params: SamplingParams) -> Generation:
         return Generation(self.reply, (0.0,) * len(self.reply), (0,) * len(self.reply), "stop_id")
 
-    def session(self, most_sampled: int) -> contextlib.nullcontext[Generate]:
+    def session(self, max_sampled_tokens: int) -> contextlib.nullcontext[Generate]:
         return contextlib.nullcontext(self.generate)
 
 
@@ -85,6 +85,6 @@ async def _try_out(plan: Plan, splits: Sequence[Tasks]) -> None:
 async def _play_one_group(plan: Plan, task: Task) -> None:
     reply = plan.prompts.codec.encode("I do not know." + plan.prompts.chat.template.end_of_turn)
     samples = plan.recipe.rollout.samples_per_task
-    episode, *_ = await plan.runner.group(_ScriptedSampler(tuple(reply)), task, samples, plan.rules)
+    episode, *_ = await plan.runner.group(_ScriptedSampler(tuple(reply)), task, samples, plan.limits)
     if episode.reward is None:
         raise Outage(f"A trial episode ended in an outage: {episode.notes['outage']}")

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from strop.chat.codec import Codec
+from strop.chat.codec import TokenCodec
 from strop.data.tasks import Task
 from strop.episodes.episode import Episode, Segment
 from strop.episodes.messages import text_of
 from strop.errors import InputError, Outage
-from strop.rewards.reward import BuiltIn, Reward
+from strop.rewards.reward import BuiltInReward, Reward
 from strop.workers.tasks import together
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ class _Scores:
     """The best that repeating the prompt, or one of its examples, gets."""
 
 
-async def check_reward(reward: Reward, tasks: Sequence[Task], codec: Codec, pass_reward: float) -> None:
+async def check_reward(reward: Reward, tasks: Sequence[Task], codec: TokenCodec, pass_reward: float) -> None:
     """Raise an InputError if most rows go wrong, and warn if some do: a question may happen to end in its answer."""
     scores = await together(_scores(reward, task, codec) for task in tasks)
     rows_by_fault = defaultdict(list)
@@ -40,7 +40,7 @@ async def check_reward(reward: Reward, tasks: Sequence[Task], codec: Codec, pass
     for fault, rows in rows_by_fault.items():
         text = f"With the reward {reward.name}, {fault} on {len(rows)} of {len(tasks)} rows, such as {rows[0]}."
         # A user's reward may rightly want more than an answer, such as a tool's use, or judge something else.
-        is_certain = isinstance(reward, BuiltIn) or (has_gold and "passes" in fault)
+        is_certain = isinstance(reward, BuiltInReward) or (has_gold and "passes" in fault)
         if is_certain and 2 * len(rows) > len(tasks):
             raise InputError(text)
         log.warning("%s", text)
@@ -50,7 +50,7 @@ async def check_reward(reward: Reward, tasks: Sequence[Task], codec: Codec, pass
 
 
 def _faults(reward: Reward, scores: _Scores, pass_reward: float) -> Iterator[str]:
-    if isinstance(reward, BuiltIn):
+    if isinstance(reward, BuiltInReward):
         gold_fails = scores.gold is not None and scores.gold < _BUILT_IN_PASS
         passing = _BUILT_IN_PASS
     else:  # a user's reward may have any scale, so a gold answer has only to beat an empty one
@@ -64,7 +64,7 @@ def _faults(reward: Reward, scores: _Scores, pass_reward: float) -> Iterator[str
         yield "repeating the prompt passes"
 
 
-async def _scores(reward: Reward, task: Task, codec: Codec) -> _Scores:
+async def _scores(reward: Reward, task: Task, codec: TokenCodec) -> _Scores:
     examples = [text_of(message) for message in task.prompt[:-1] if message["role"] != "user" and text_of(message)]
     whole_prompt = "\n\n".join(map(text_of, task.prompt))
     right = reward.right_answers(task.row)
@@ -79,7 +79,7 @@ async def _scores(reward: Reward, task: Task, codec: Codec) -> _Scores:
     return _Scores(max(scores[: len(right)], default=None), empty, max(repeated, default=empty))
 
 
-def _as_played(episode: Episode, task: Task, codec: Codec) -> Episode:
+def _as_played(episode: Episode, task: Task, codec: TokenCodec) -> Episode:
     """Give the episode messages and tokens, since a user's reward may read any part of one."""
     ids = tuple(codec.encode(episode.reply or " "))
     turn = Segment(0, "policy", ids, episode.reply, (0.0,) * len(ids), ((0, len(ids)),))

@@ -12,7 +12,7 @@ from strop.runtime.launcher import Launcher
 from strop.sampling.pool.pool import ReplicaSet
 from strop.sampling.pool.replica import Replica
 from strop.sampling.servers.connect import ServerSpec, urls_of
-from strop.sampling.servers.server import Served
+from strop.sampling.servers.server import ServedModel
 from strop.weight_sync.interface import WeightTransport
 
 
@@ -55,10 +55,10 @@ def scorer_servers(plan: Plan, launcher: Launcher, path: str) -> ReplicaSet | No
     )
 
 
-def _served(plan: Plan, launcher: Launcher, path: str) -> Served:
+def _served(plan: Plan, launcher: Launcher, path: str) -> ServedModel:
     dtype = str(launcher.memory.dtype).removeprefix("torch.")
     head_rows = files.load_config(path).get_text_config().vocab_size
-    return Served(path, dtype, plan.rules.max_context_tokens, plan.prompts.codec.vocabulary, head_rows)
+    return ServedModel(path, dtype, plan.limits.max_context_tokens, plan.prompts.codec.vocabulary, head_rows)
 
 
 def _route_shape(plan: Plan) -> tuple[int, int] | None:

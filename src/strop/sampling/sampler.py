@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Protocol, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from strop.episodes.routes import Choices
+from strop.episodes.routes import ExpertChoices
 from strop.services.http import Url
 from strop.settings import LocalPath, OneOrMany, PathOrHubId, Settings, refuse_unused
 
@@ -117,7 +117,7 @@ class Generation:
     versions: tuple[int, ...]
     """The weight version that sampled each token."""
     ended_by: Literal["stop_id", "stop_string", "length"]
-    routes: tuple[Choices, ...] = field(default=(), compare=False)
+    routes: tuple[ExpertChoices, ...] = field(default=(), compare=False)
     """For router replay, an entry for each chunk that was sampled without interruption: the experts of all tokens from
     the start of the prompt to the chunk's last token but one."""
 
@@ -160,11 +160,11 @@ class Usage:
 class Generator(Protocol):
     """The part of a sampler that an episode uses."""
 
-    def session(self, most_sampled: int) -> AbstractContextManager[Generate]:
+    def session(self, max_sampled_tokens: int) -> AbstractContextManager[Generate]:
         """Open a session, which an episode holds for as long as it may ask for another turn.
 
-        The sampler keeps the episode's tokens in its KV cache between turns. `most_sampled` is the most tokens that the
-        episode may sample in all.
+        The sampler keeps the episode's tokens in its KV cache between turns. `max_sampled_tokens` is the most tokens
+        that the episode may sample in all.
         """
         ...
 

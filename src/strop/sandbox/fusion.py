@@ -7,7 +7,7 @@ from typing import Any, Literal
 from strop.errors import Outage, shorten
 from strop.sandbox.guest import cell
 from strop.sandbox.sandbox import GRACE_S, Execution, Limit, Program, Sandbox
-from strop.services.http import Answer, Http, route
+from strop.services.http import HttpClient, ServiceResponse, route
 
 _STATE = "state.tgz"
 _WITH_STATE = """
@@ -19,7 +19,7 @@ exit $status
 """
 
 
-class _Result(Answer):
+class _Result(ServiceResponse):
     status: Literal["Finished", "Error", "TimeLimitExceeded"]
     execution_time: float | None = None
     return_code: int | None = None
@@ -27,7 +27,7 @@ class _Result(Answer):
     stderr: str | None = None
 
 
-class _Response(Answer):
+class _Response(ServiceResponse):
     status: Literal["Success", "Failed", "SandboxError"]
     message: str | None = None
     run_result: _Result | None = None
@@ -37,7 +37,7 @@ class _Response(Answer):
 class FusionSandbox(Sandbox):
     """A sandbox on a SandboxFusion server. The server keeps nothing, so a workspace travels with every call."""
 
-    def __init__(self, http: Http, url: str, headers: dict[str, str], keeps_files: bool) -> None:
+    def __init__(self, http: HttpClient, url: str, headers: dict[str, str], keeps_files: bool) -> None:
         self._http = http
         self._url = route(url, "/run_code")
         self._headers = headers

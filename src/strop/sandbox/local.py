@@ -37,14 +37,14 @@ _CHOICES = """Choose one:
 
 
 @dataclass(frozen=True)
-class Launcher:
+class SandboxLauncher:
     """The command that starts a sandbox's supervisor on this machine, under bubblewrap or unisolated."""
 
     command: list[str]
     environment: dict[str, str]
 
     @classmethod
-    def that_works(cls, settings: SandboxSettings) -> "Launcher":
+    def first_working(cls, settings: SandboxSettings) -> "SandboxLauncher":
         """Return the first launcher that runs a trial program, or raise an InputError that names the alternatives."""
         is_isolated = settings.use == "bubblewrap"
         options = settings.model_dump(include={"preload", "max_processes", "max_disk_mb"})
@@ -99,7 +99,7 @@ class LocalSandbox(Sandbox):
     The supervisor ends, with all that it started, when our end of its socket closes.
     """
 
-    def __init__(self, launcher: Launcher) -> None:
+    def __init__(self, launcher: SandboxLauncher) -> None:
         self._launcher = launcher
         self._process: subprocess.Popen[bytes] | None = None
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None

@@ -6,16 +6,16 @@ from collections.abc import AsyncIterator, Callable
 
 from strop.errors import Outage
 from strop.sandbox.fusion import FusionSandbox
-from strop.sandbox.local import Launcher, LocalSandbox
+from strop.sandbox.local import LocalSandbox, SandboxLauncher
 from strop.sandbox.sandbox import Execution, Program, Sandbox
 from strop.sandbox.settings import SandboxSettings
-from strop.services.http import Http, bearer
+from strop.services.http import HttpClient, bearer
 
 
-class Sandboxes:
+class SandboxPool:
     """Hands out sandboxes: warm ones for single programs, and workspaces that last for an episode."""
 
-    def __init__(self, settings: SandboxSettings, http: Http) -> None:
+    def __init__(self, settings: SandboxSettings, http: HttpClient) -> None:
         self.settings = settings
         self._new: Callable[[bool], Sandbox]
         """Makes a sandbox. The argument says whether its files must last from one program to the next."""
@@ -23,7 +23,7 @@ class Sandboxes:
             headers = bearer(settings.api_key_env)
             self._new = lambda keeps_files: FusionSandbox(http, url, headers, keeps_files)
         else:
-            launcher = Launcher.that_works(settings)
+            launcher = SandboxLauncher.first_working(settings)
             self._new = lambda keeps_files: LocalSandbox(launcher)
         self._warm: list[Sandbox] = []
         self._workspaces = asyncio.Semaphore(settings.max_workspaces)

@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from strop.episodes.episode import Message
 from strop.errors import Outage
-from strop.services.http import Answer, Http, Url, bearer, route
+from strop.services.http import HttpClient, ServiceResponse, Url, bearer, route
 from strop.settings import Settings
 
 
@@ -26,23 +26,23 @@ class ApiSettings(Settings):
     """The most tokens that the model may write in one reply. A reply that is cut short is an outage."""
 
 
-class _Message(Answer):
+class _Message(ServiceResponse):
     content: str | None = None
 
 
-class _Choice(Answer):
+class _Choice(ServiceResponse):
     message: _Message
     finish_reason: str | None = None
 
 
-class _Completion(Answer):
+class _Completion(ServiceResponse):
     choices: list[_Choice] = Field(min_length=1)
 
 
 class RemoteModel:
     """A model that is asked through a server's `/chat/completions`."""
 
-    def __init__(self, settings: ApiSettings, http: Http, timeout_s: float) -> None:
+    def __init__(self, settings: ApiSettings, http: HttpClient, timeout_s: float) -> None:
         self._url = route(settings.url, "/chat/completions")
         self._headers = bearer(settings.api_key_env)
         self._options = settings.model_dump(include={"model", "temperature", "max_tokens"})

@@ -59,7 +59,7 @@ def bearer(variable: str | None) -> dict[str, str]:
     return {"Authorization": f"Bearer {secret(variable)}"} if variable else {}
 
 
-class Refused(Outage):
+class HttpStatusError(Outage):
     """The service answered, but with an HTTP error status."""
 
     def __init__(self, url: str, status: int, text: str, retry_after_s: float = 1.0) -> None:
@@ -69,7 +69,7 @@ class Refused(Outage):
         self.retry_after_s = retry_after_s
 
 
-class Http:
+class HttpClient:
     """An HTTP client for JSON services, with retries. It keeps its connections until it is closed."""
 
     def __init__(self) -> None:
@@ -140,7 +140,7 @@ class Http:
             return bytes(data)
         retry_after = response.headers.get("Retry-After", "")
         retry_after_s = max(float(retry_after), 0.1) if retry_after.isdecimal() else 1.0
-        raise Refused(url, response.status, data.decode(errors="replace"), retry_after_s)
+        raise HttpStatusError(url, response.status, data.decode(errors="replace"), retry_after_s)
 
 
 async def _with_retries(attempt: Callable[[], Awaitable[bytes]], url: str, repeatable: bool) -> bytes:
@@ -166,7 +166,7 @@ def _retrying_failures(repeatable: bool) -> tenacity.AsyncRetrying:
     def is_worth_retrying(error: BaseException) -> bool:
         if isinstance(error, TimeoutError):
             return False
-        if isinstance(error, Refused):
+        if isinstance(error, HttpStatusError):
             return repeatable and error.status >= 500
         return isinstance(error, aiohttp.ClientError if repeatable else aiohttp.ClientConnectorError)
 
@@ -182,13 +182,13 @@ def _waiting_while_busy(url: str, started: float) -> tenacity.AsyncRetrying:
     """Return the retry policy for the status 429, which follows Retry-After and uses up none of the attempts."""
 
     def is_busy(error: BaseException) -> bool:
-        if not (isinstance(error, Refused) and error.status == 429):
+        if not (isinstance(error, HttpStatusError) and error.status == 429):
             return False
         return time.monotonic() - started + error.retry_after_s < _PATIENCE_S
 
     def wait_s(state: tenacity.RetryCallState) -> float:
         refusal = state.outcome and state.outcome.exception()
-        assert isinstance(refusal, Refused)
+        assert isinstance(refusal, HttpStatusError)
         if time.monotonic() - started + refusal.retry_after_s > 60:
             log.warning("%s has been too busy for a request for over a minute. It is being waited for.", url)
         return refusal.retry_after_s * random.uniform(1, 1.5)
@@ -210,7 +210,7 @@ def _parse_json(url: str, data: bytes) -> Any:
         raise Outage(f"{url} did not answer in JSON: {shorten(repr(data))}") from None
 
 
-class Answer(pydantic.BaseModel):
+class ServiceResponse(pydantic.BaseModel):
     """The base of a model of a service's JSON response. It declares only the fields that strop reads."""
 
     @classmethod

@@ -8,11 +8,11 @@ from dataclasses import asdict, replace
 
 from starlette.types import Receive, Scope, Send
 
-from strop.agents.rules import Rules
-from strop.agents.runner import begun
-from strop.apis.body import Memory
-from strop.apis.exchange import Answer, ContextFull, Question, Refusal, Unsupported
-from strop.apis.routes import Exchange, Show
+from strop.agents.episode_limits import EpisodeLimits
+from strop.agents.runner import new_episode
+from strop.apis.body import ResponseStore
+from strop.apis.exchange import ApiError, ContextFull, TurnRequest, TurnResult, Unsupported
+from strop.apis.routes import HttpExchange, StreamCallback
 from strop.config.plan import Plan
 from strop.config.recipe import Recipe
 from strop.data.tasks import Task, task_of
@@ -54,57 +54,57 @@ class AgentServer:
         self._request_numbers = itertools.count(1)
 
     @property
-    def memory(self) -> Memory:
+    def memory(self) -> ResponseStore:
         """Nothing is kept from one request to the next."""
         return {}
 
     async def app(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Handle one HTTP request. This is the ASGI application."""
-        await Exchange(scope, receive, send).handle(self._route)
+        await HttpExchange(scope, receive, send).handle(self._route)
 
-    async def answer(self, question: Question, show: Show | None) -> Answer:
+    async def answer(self, question: TurnRequest, show: StreamCallback | None) -> TurnResult:
         """Play an episode, and return its last reply. For a streaming request, `show` gets the text as it comes."""
         plan = self._plan
-        rules = self._rules(question)
+        limits = self._limits(question)
         try:
             task = self._task(question)
-            episode = begun(task)
+            episode = new_episode(task)
             is_plain = plan.recipe.agent.is_built_in and not plan.runner.toolbox.chosen(task.tools)
             sampler = Live(self._sampler, episode, plan.prompts.chat, show, is_plain) if show else self._sampler
-            await plan.runner.play(sampler, episode, task, rules)
+            await plan.runner.play(sampler, episode, task, limits)
         except InputError as error:
-            raise Refusal(400, str(error)) from None
+            raise ApiError(400, str(error)) from None
         except RunError as error:
             log.error("%s", error)
-            raise Refusal(500, "The agent failed. The server's log has the cause.") from None
+            raise ApiError(500, "The agent failed. The server's log has the cause.") from None
         if episode.stop_reason == "outage":
-            raise Refusal(503, f"A service is down: {episode.notes['outage']}")
+            raise ApiError(503, f"A service is down: {episode.notes['outage']}")
         if not episode.turns:
-            raise ContextFull(rules.max_context_tokens)
+            raise ContextFull(limits.max_context_tokens)
         return _answer(episode)
 
-    def refused(self, refusal: Refusal) -> None:
+    def refused(self, refusal: ApiError) -> None:
         pass
 
-    async def _route(self, exchange: Exchange) -> None:
+    async def _route(self, exchange: HttpExchange) -> None:
         if refusal := self._listener.refusal(exchange.request.headers):
-            raise Refusal(*refusal)
-        await exchange.converse(self, exchange.path)
+            raise ApiError(*refusal)
+        await exchange.serve_api(self, exchange.path)
 
-    def _rules(self, question: Question) -> Rules:
+    def _limits(self, question: TurnRequest) -> EpisodeLimits:
         """Return the limits and sampling settings of evaluation, with what the request changes of them."""
         if question.tools or question.calls != "any":
             raise Unsupported("tools", "this agent has its own, and runs them on the server")
         if question.stop:
             raise Unsupported("stop", "it could cut the agent's calls short")
-        rules = self._plan.eval_rules
+        limits = self._plan.eval_limits
         sampling = dict(question.sampling)
         seed = sampling.pop("seed", secrets.token_hex())
-        limit = rules.params.max_tokens
-        params = replace(rules.params, max_tokens=min(question.max_tokens or limit, limit), **sampling)
-        return replace(rules, params=params).reseeded("serve", seed)
+        limit = limits.params.max_tokens
+        params = replace(limits.params, max_tokens=min(question.max_tokens or limit, limit), **sampling)
+        return replace(limits, params=params).reseeded("serve", seed)
 
-    def _task(self, question: Question) -> Task:
+    def _task(self, question: TurnRequest) -> Task:
         """Make a task of the request, as if its messages and its `task` field were a row of the recipe's data."""
         data = self._plan.data
         toolbox = self._plan.runner.toolbox
@@ -119,7 +119,7 @@ class AgentServer:
         return task
 
 
-def _answer(episode: Episode) -> Answer:
+def _answer(episode: Episode) -> TurnResult:
     record = {
         "messages": episode.messages,
         "calls": list(map(asdict, episode.calls)),
@@ -130,7 +130,7 @@ def _answer(episode: Episode) -> Answer:
     if "reasoning_content" in last_turn:
         message["reasoning_content"] = last_turn["reasoning_content"]
     context_tokens = sum(len(segment.ids) for segment in episode.segments) - episode.sampled_tokens
-    return Answer(
+    return TurnResult(
         message,
         episode.reply,
         context_tokens,

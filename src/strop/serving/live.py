@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 
-from strop.apis.routes import Show
+from strop.apis.routes import StreamCallback
 from strop.chat import reasoning
 from strop.chat.chat import Chat
 from strop.episodes.episode import Episode
@@ -23,7 +23,7 @@ _CHUNK_TOKENS = 4
 class Live:
     """Wraps a sampler to stream its text: it asks for a few tokens at a time, which the prefix cache makes cheap."""
 
-    def __init__(self, sampler: Generator, episode: Episode, chat: Chat, show: Show, is_plain: bool) -> None:
+    def __init__(self, sampler: Generator, episode: Episode, chat: Chat, show: StreamCallback, is_plain: bool) -> None:
         """`show` gets a field's name and its new text. `is_plain` says that the first turn is the answer."""
         self._sampler = sampler
         self._episode = episode
@@ -33,8 +33,8 @@ class Live:
         self._messages_shown = len(episode.messages)
 
     @contextlib.contextmanager
-    def session(self, most_sampled: int) -> Iterator[Generate]:
-        with self._sampler.session(most_sampled) as generate:
+    def session(self, max_sampled_tokens: int) -> Iterator[Generate]:
+        with self._sampler.session(max_sampled_tokens) as generate:
             yield partial(self._generate, generate)
 
     async def _generate(self, generate: Generate, ids: Sequence[int], params: SamplingParams) -> Generation:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Base64Bytes, BaseModel, Field
 
 from strop.errors import Outage
-from strop.sandbox.pool import Sandboxes
+from strop.sandbox.pool import SandboxPool
 from strop.sandbox.sandbox import Execution, FileError, Program, Sandbox
 
 _MAX_OUTPUT_BYTES = 16 * 2**20
@@ -26,7 +26,7 @@ class RunCode(BaseModel):
     fetch_files: list[str] = Field(default_factory=list)
 
 
-async def run_code(body: RunCode, sandboxes: Sandboxes, max_memory_mb: int) -> dict[str, Any]:
+async def run_code(body: RunCode, sandboxes: SandboxPool, max_memory_mb: int) -> dict[str, Any]:
     """Run the code, and return SandboxFusion's response. A request can lower the memory limit but not raise it."""
     program = Program(
         body.code,

@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 RunJob = Callable[[Job], Awaitable[Outcome]]
 
 
-class Functions(Provider):
+class FunctionProvider(Provider):
     """Offers a function as one tool, or each public method of a class as a tool.
 
     A class is instantiated for each episode, with the task's row if it takes an argument. Its `close`, if it has one,

@@ -12,11 +12,11 @@ from pydantic import PositiveInt
 from strop.episodes.episode import CallStatus, Episode
 from strop.sandbox.sandbox import Sandbox
 from strop.shared_services import Services
-from strop.tools.result import Observation, observed
+from strop.tools.result import Observation, to_observation
 from strop.tools.schema import Schema, with_json_arguments
 from strop.workers.code import UserCode
 from strop.workers.host import Outcome
-from strop.workers.pool import CodeSettings, Pool
+from strop.workers.pool import CodeSettings, WorkerPool
 
 Caller = Callable[[str, dict[str, Any]], Awaitable[Observation]]
 """Runs one tool call of an episode, given the tool's name and its arguments."""
@@ -54,22 +54,24 @@ class Provider(abc.ABC):
     """Offers one tool or several, and runs their calls under limits that all episodes share.
 
     A subclass sets `schemas` and implements `open`. A built-in one is listed in `built_in/__init__.py`, and is most
-    simply a subclass of `Functions`.
+    simply a subclass of `FunctionProvider`.
     """
 
     schemas: dict[str, Schema]
     """Each tool's schema, by the tool's name."""
     uses_workspace = False
     """Whether its calls run in the episode's workspace, and so one at a time."""
-    own_format: Any = None
+    required_format: Any = None
     """An inline tool format in which it must be called, in place of the recipe's."""
 
     def __init__(self, settings: ToolSettings, code: UserCode, is_async: bool, keeps_state: bool = False) -> None:
         self.settings = settings
         self.name = settings.name or code.name
-        imports = [with_json_arguments.__module__, observed.__module__]
-        self.pool = Pool(code, settings, is_async=is_async, keeps_state=keeps_state, main_thread=False, imports=imports)
-        self._finish = partial(observed, max_chars=settings.max_output_chars, keep_end=settings.keeps_end)
+        imports = [with_json_arguments.__module__, to_observation.__module__]
+        self.pool = WorkerPool(
+            code, settings, is_async=is_async, keeps_state=keeps_state, main_thread=False, imports=imports
+        )
+        self._finish = partial(to_observation, max_chars=settings.max_output_chars, keep_end=settings.keeps_end)
 
     @abc.abstractmethod
     def open(self, episode: Episode, workspace: Sandbox | None) -> contextlib.AbstractAsyncContextManager[Caller]:

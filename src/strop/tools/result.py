@@ -35,7 +35,7 @@ class Observation(ToolResult):
     seconds: float = 0.0
 
 
-def observed(value: Any, max_chars: int, keep_end: bool = False) -> Observation:
+def to_observation(value: Any, max_chars: int, keep_end: bool = False) -> Observation:
     """Turn any return value into an observation, with its text cut to `max_chars` and its images as data URLs.
 
     With `keep_end`, the text is cut in the middle instead of at the end.

@@ -18,7 +18,7 @@ from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation
 from strop.tools.schema import Schema
 from strop.tools.workspace import workspace_for
-from strop.workers.tasks import all_entered, together
+from strop.workers.tasks import enter_concurrently, together
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Toolbox:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         """Start the workers and services that all episodes share, and stop them on exit."""
-        async with self.services.running(), all_entered(provider.running() for provider in self.providers):
+        async with self.services.running(), enter_concurrently(provider.running() for provider in self.providers):
             yield
 
     async def check_health(self) -> None:
@@ -90,9 +90,9 @@ class Toolbox:
         return names if offered == chosen else offered
 
     @property
-    def own_format(self) -> Any:
+    def required_format(self) -> Any:
         """The tool format that one of the tools demands in place of the recipe's, or None."""
-        formats = [provider.own_format for provider in self.providers if provider.own_format]
+        formats = [provider.required_format for provider in self.providers if provider.required_format]
         if formats and len(self.providers) > 1:
             raise InputError("tools: one of them is called in a format of its own, so it must be the only entry")
         return formats[0] if formats else None

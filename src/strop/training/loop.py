@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from strop.data.tasks import Task
 from strop.episodes.episode import Episode
-from strop.reporting.metrics import Groups, flat, is_tied
+from strop.reporting.metrics import Groups, flat, has_zero_variance
 from strop.training.rollout_queue import RolloutQueue
 from strop.training.run import Run, StepResult
 from strop.workers.tasks import uninterrupted
@@ -74,7 +74,7 @@ class Loop:
                 await callback.on_rollout_begin(missing)
             groups += await self._queue.take(missing, run.step, run.tasks_left(len(dropped)) - len(groups))
             run.rollout.check_outages(flat(groups + dropped))
-            for group in list(filter(is_tied, groups)):
+            for group in list(filter(has_zero_variance, groups)):
                 # At the end of the data such groups stay, since no task could take their place.
                 if refills_left and run.tasks_left(len(dropped) + 1) >= size:
                     groups.remove(group)
@@ -97,4 +97,4 @@ class Loop:
         run.progress = replace(progress, kl_weight=run.updater.kl_weight)
         for callback in run.callbacks:
             await callback.on_step(result)
-        run.updater.is_midway = False
+        run.updater.is_mid_update = False

@@ -13,7 +13,7 @@ from typing import Literal
 
 import torch
 
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.algorithms.divergences import kl
 from strop.algorithms.importance_sampling import importance_weights, needs_forward_pass
 from strop.algorithms.overlong import overrun
@@ -39,13 +39,13 @@ class Preparer:
     """
 
     algorithm: AlgorithmSettings
-    rules: Rules
+    limits: EpisodeLimits
     """Its limits on an episode's length are those of the overlong penalty."""
     policy: TrainedModel
     critic: TrainedModel | None = None
     reference: Sampler | None = None
     teacher_of: Callable[[Episode], Sampler] | None = None
-    stands_alone: Callable[[Sampler], bool] = lambda scorer: False
+    has_own_device: Callable[[Sampler], bool] = lambda scorer: False
     """Whether a scorer has a device of its own, and so can work while the learner does."""
 
     def __post_init__(self) -> None:
@@ -108,16 +108,16 @@ class Preparer:
             if self.teacher_of:
                 jobs.append((episode, self.teacher_of(episode), "teacher"))
         await together(
-            self._score_and_keep(episode, scorer, role) for episode, scorer, role in jobs if self.stands_alone(scorer)
+            self._score_and_keep(episode, scorer, role) for episode, scorer, role in jobs if self.has_own_device(scorer)
         )
 
     def _penalize_length(self, samples: Sequence[Sample]) -> float:
         """Apply the overlong penalty, and return its mean."""
-        algorithm, rules = self.algorithm, self.rules
+        algorithm, limits = self.algorithm, self.limits
         penalties = []
         for sample in samples:
             excess = overrun(
-                sample.episode, rules.params.max_tokens, rules.max_context_tokens, algorithm.overlong_share
+                sample.episode, limits.params.max_tokens, limits.max_context_tokens, algorithm.overlong_share
             )
             penalty = algorithm.overlong_penalty * excess
             sample.penalize(penalty)

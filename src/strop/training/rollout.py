@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import starmap
 
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.runner import GroupRunner
 from strop.agents.transcript import sampled_turn
 from strop.algorithms.advantages import GREEDY_PART
@@ -17,7 +17,7 @@ from strop.errors import RunError
 from strop.reporting.metrics import Groups, flat, summarize_evaluation
 from strop.reporting.terminal import Display
 from strop.runs.folder import Metrics
-from strop.runs.journal import Journal
+from strop.runs.journal import EvaluationJournal
 from strop.sampling.sampler import Sampler
 from strop.workers.tasks import together
 
@@ -29,20 +29,20 @@ class Rollout:
 
     def __init__(self, plan: Plan, runner: GroupRunner, sampler: Sampler, display: Display) -> None:
         self._runner, self._sampler, self._display = runner, sampler, display
-        self._settings, self._rules = plan.recipe.rollout, plan.rules
-        self._eval_settings, self._eval_rules = plan.recipe.eval, plan.eval_rules
+        self._settings, self._limits = plan.recipe.rollout, plan.limits
+        self._eval_settings, self._eval_limits = plan.recipe.eval, plan.eval_limits
         self._needs_greedy = plan.algorithm.needs.greedy_baseline
         self._is_graded = bool(plan.recipe.reward)
         self._demonstrate = plan.prompts.demonstrate
 
     async def train_group(self, number: int, task: Task) -> list[Episode]:
         """Return the episodes of the run's task number `number`."""
-        rules = self._rules.reseeded("train", number)
+        limits = self._limits.reseeded("train", number)
         on_episode = _unshown if self._settings.max_lag else self._display.advance
-        playing = self._play(number, task, self._settings.samples_per_task, rules, on_episode)
+        playing = self._play(number, task, self._settings.samples_per_task, limits, on_episode)
         if not self._needs_greedy:
             return await playing
-        greedy_rules = replace(rules, params=replace(rules.params, temperature=0))
+        greedy_rules = replace(limits, params=replace(limits.params, temperature=0))
         episodes, [greedy] = await together([playing, self._play(number, task, 1, greedy_rules, _unshown)])
         for episode in scored(episodes):
             if greedy.reward is None:
@@ -51,7 +51,7 @@ class Rollout:
                 episode.reward_parts[GREEDY_PART] = greedy.reward
         return episodes
 
-    async def evaluate(self, tasks: Sequence[Task], journal: Journal | None = None) -> tuple[Groups, Metrics]:
+    async def evaluate(self, tasks: Sequence[Task], journal: EvaluationJournal | None = None) -> tuple[Groups, Metrics]:
         """Play all tasks at once, and summarize them. A `journal` keeps finished groups, for resuming."""
         samples = self._eval_settings.samples_per_task
         done = journal.groups if journal else {}
@@ -59,8 +59,8 @@ class Rollout:
         async def group(number: int, task: Task) -> list[Episode]:
             if number in done:
                 return done[number]
-            rules = self._eval_rules.reseeded("eval", number)
-            episodes = await self._play(number, task, samples, rules, self._display.advance)
+            limits = self._eval_limits.reseeded("eval", number)
+            episodes = await self._play(number, task, samples, limits, self._display.advance)
             if journal:
                 journal.add(episodes)
             return episodes
@@ -79,7 +79,7 @@ class Rollout:
             return []
         ids, turn = next(sampled[0].turns_in_context())
         prompt = ids[: -len(turn.ids)]
-        params = self._rules.reseeded("probe", version).params
+        params = self._limits.reseeded("probe", version).params
         fresh = await self._sampler.generate(prompt, replace(params, max_tokens=min(_PROBE_TOKENS, len(turn.ids))))
         return [Episode({}, reward=0.0, segments=[Segment(None, "prompt", tuple(prompt)), sampled_turn(0, fresh, "")])]
 
@@ -93,12 +93,12 @@ class Rollout:
             )
 
     async def _play(
-        self, number: int, task: Task, samples: int, rules: Rules, on_episode: Callable[[], None]
+        self, number: int, task: Task, samples: int, limits: EpisodeLimits, on_episode: Callable[[], None]
     ) -> list[Episode]:
         if isinstance(task, Conversation):
             episodes = [self._demonstrate(task)]
         else:
-            episodes = await self._runner.group(self._sampler, task, samples, rules, on_episode)
+            episodes = await self._runner.group(self._sampler, task, samples, limits, on_episode)
         for episode in episodes:
             episode.group = number
         return episodes

@@ -10,7 +10,7 @@ from strop.errors import RunError
 from strop.runs.folder import Metrics
 from strop.training.trained_model import TrainedModel
 
-MAX_GAP = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+MAX_MISMATCH = {torch.float32: 1e-3, torch.bfloat16: 0.1}
 """For each dtype, the mean difference in log-probability between sampler and learner that rounding can explain."""
 
 

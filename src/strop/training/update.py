@@ -42,7 +42,7 @@ class Updater:
         self._is_sampled = self._algorithm.needs.sampling
         self.kl_weight = self._algorithm.kl_weight
         """The present weight of the KL penalty, which changes if there is a `kl_target`."""
-        self.is_midway = False
+        self.is_mid_update = False
         """Set when the weights begin to change. Until the loop has recorded the step, they must not be saved."""
 
     async def step(self, groups: Groups, step: int, learning_rate: float, probes: Sequence[Episode] = ()) -> Metrics:
@@ -81,7 +81,7 @@ class Updater:
             if is_first and self._is_sampled:  # no weight has changed yet, so a mismatch spoils nothing
                 with_probes = [*samples, *map(Sample.of, probes)]
                 metrics |= await check_mismatch(self._policy, with_probes, version, self._max_mismatch)
-            self.is_midway = True
+            self.is_mid_update = True
             if not is_critic_warmup:
                 await self._policy.optimizer_step(learning_rate)
         metrics |= self._policy.take_metrics() | {"learning_rate": learning_rate}

@@ -143,7 +143,7 @@ def strings_in(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
             yield from strings_in(item, key)
 
 
-def files_named(recipe: dict[str, Any]) -> set[Path]:
+def code_files_in(recipe: dict[str, Any]) -> set[Path]:
     """Return the Python files that a plain recipe refers to as `file.py:name`."""
     return {Path(value.rpartition(":")[0]) for _, value in strings_in(recipe) if ".py:" in value}
 

@@ -12,7 +12,7 @@ from typing import Any
 from strop.workers.host import Job, JobRunner, Outcome
 
 
-class Local:
+class InProcessWorker:
     """A worker in this process. It runs jobs on the event loop, or with `own_thread` on a thread that it keeps.
 
     Synchronous code cannot be stopped here: after a timeout, the call goes on in the background.

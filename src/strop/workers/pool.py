@@ -14,7 +14,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from strop.settings import Code, Settings, refuse_unused
 from strop.workers.code import UserCode
 from strop.workers.host import Job, Outcome
-from strop.workers.local import Local
+from strop.workers.local import InProcessWorker
 from strop.workers.process import SubprocessWorker
 
 _MIN_INSTANCES = 64
@@ -23,7 +23,7 @@ _MIN_SETUP_TIMEOUT_S = 30.0
 Caller = Callable[[Job], Awaitable[Outcome]]
 """Runs a job on a worker that has been leased."""
 
-_Worker = SubprocessWorker | Local
+_Worker = SubprocessWorker | InProcessWorker
 
 
 class CodeSettings(Settings):
@@ -49,12 +49,12 @@ class CodeSettings(Settings):
     is_service: ClassVar[bool] = False
     """Whether a timeout or a crash is an outage rather than the policy's doing. If such code is async, it must enforce
     `timeout_s` by itself."""
-    idle_keys: ClassVar[set[str]] = set()
+    inapplicable_keys: ClassVar[set[str]] = set()
     """The inherited keys that have no effect on a subclass's code. Setting one is an error."""
 
     @model_validator(mode="after")
     def _refuse_inherited_keys(self) -> Self:
-        self.refuse(*self.idle_keys)
+        self.refuse(*self.inapplicable_keys)
         return self
 
     def refuse(self, *keys: str) -> None:
@@ -62,7 +62,7 @@ class CodeSettings(Settings):
         refuse_unused(self.changed().intersection(keys), f"on this {self.use}")
 
 
-class Pool:
+class WorkerPool:
     """Runs one piece of the user's code, under limits on time, concurrency and rate that all episodes share.
 
     Synchronous code runs in worker processes. The pool adds one only while calls wait for longer than a worker takes
@@ -149,7 +149,7 @@ class Pool:
     async def _run(self, worker: _Worker, job: Job) -> Outcome:
         await self.pace()
         settings = self._settings
-        if settings.is_service and isinstance(worker, Local):
+        if settings.is_service and isinstance(worker, InProcessWorker):
             return await worker.run(job, None)
         outcome = await worker.run(job, settings.timeout_s)
         if settings.is_service and outcome.status in ("timeout", "memory", "crashed"):
@@ -160,7 +160,7 @@ class Pool:
     @contextlib.asynccontextmanager
     async def _worker(self) -> AsyncIterator[_Worker]:
         if self._is_in_process:
-            with contextlib.closing(Local(self._code.load(), self._needs_thread)) as worker:
+            with contextlib.closing(InProcessWorker(self._code.load(), self._needs_thread)) as worker:
                 yield worker
             return
         process = await self._take_process()

@@ -30,7 +30,7 @@ async def together(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 @contextlib.asynccontextmanager
-async def all_entered(contexts: Iterable[contextlib.AbstractAsyncContextManager[Any]]) -> AsyncIterator[None]:
+async def enter_concurrently(contexts: Iterable[contextlib.AbstractAsyncContextManager[Any]]) -> AsyncIterator[None]:
     """Enter several context managers concurrently, since each may take seconds, and exit them all afterwards."""
     async with contextlib.AsyncExitStack() as stack:
         await together(map(stack.enter_async_context, contexts))

@@ -14,8 +14,8 @@ from strop.agents.gateway.server import Gateway
 from strop.agents.gateway.session import GatewaySession
 from strop.agents.settings import AgentSettings
 from strop.apis.body import validated
-from strop.apis.exchange import Refusal
-from strop.apis.routes import Exchange
+from strop.apis.exchange import ApiError
+from strop.apis.routes import HttpExchange
 from strop.errors import Outage
 from strop.rewards.built_in.terms import REPORTED_NOTE
 from strop.rewards.verdict import one_verdict
@@ -86,7 +86,7 @@ class OutsideGateway(Gateway):
         if finish.reward is not None:
             session.episode.notes[REPORTED_NOTE] = json.dumps(finish.reward)
 
-    async def route(self, exchange: Exchange) -> None:
+    async def route(self, exchange: HttpExchange) -> None:
         if exchange.path == "/episodes":
             await self._open_episode(exchange)
         elif exchange.path.startswith("/finish/"):
@@ -94,11 +94,11 @@ class OutsideGateway(Gateway):
         else:
             await super().route(exchange)
 
-    async def _open_episode(self, exchange: Exchange) -> None:
+    async def _open_episode(self, exchange: HttpExchange) -> None:
         if refusal := self.listener.refusal(exchange.request.headers):
-            raise Refusal(*refusal)
+            raise ApiError(*refusal)
         if await exchange.json():
-            raise Refusal(400, "Opening an episode takes no fields: the run chooses its task.")
+            raise ApiError(400, "Opening an episode takes no fields: the run chooses its task.")
         offer = await exchange.while_connected(self._next_offer())
         offer.opened.set()
         path = f"/finish/{secrets.token_urlsafe(24)}"
@@ -113,13 +113,13 @@ class OutsideGateway(Gateway):
             if not offer.opened.is_set():
                 return offer
         self._offers.put_nowait(None)  # for the others who wait
-        raise Refusal(410, "The run has ended.")
+        raise ApiError(410, "The run has ended.")
 
-    async def _finish_episode(self, exchange: Exchange) -> None:
+    async def _finish_episode(self, exchange: HttpExchange) -> None:
         finish = validated(_Finish, await exchange.json())
         offer = self._open.get(exchange.path)
         if not offer:
-            raise Refusal(404, "No open episode has this URL. It has been finished, or its time ran out.")
+            raise ApiError(404, "No open episode has this URL. It has been finished, or its time ran out.")
         if finish.outage is None:
             self._check_finish(finish, offer.session)
         self._open.pop(exchange.path).finished.put_nowait(finish)
@@ -127,12 +127,12 @@ class OutsideGateway(Gateway):
 
     def _check_finish(self, finish: _Finish, session: GatewaySession) -> None:
         if session.episode.is_unplayed:
-            raise Refusal(400, 'The episode has had no turn. To give it up, send {"outage": "the cause"}.')
+            raise ApiError(400, 'The episode has had no turn. To give it up, send {"outage": "the cause"}.')
         if finish.reward is None and self._takes_reward:
-            raise Refusal(400, "The recipe has `reward: reported`, so a reward is needed.", "reward")
+            raise ApiError(400, "The recipe has `reward: reported`, so a reward is needed.", "reward")
         if finish.reward is not None and not self._takes_reward:
-            raise Refusal(400, "The recipe has no `reward: reported`, so this reward would not count.", "reward")
+            raise ApiError(400, "The recipe has no `reward: reported`, so this reward would not count.", "reward")
         try:
             one_verdict(0 if finish.reward is None else finish.reward)
         except ValueError as error:
-            raise Refusal(400, f"`reward`: {error}", "reward") from None
+            raise ApiError(400, f"`reward`: {error}", "reward") from None

@@ -10,8 +10,8 @@ from starlette.types import Receive, Scope, Send
 from strop.agents.gateway.session import GatewaySession
 from strop.agents.policy import Policy
 from strop.agents.settings import AgentSettings
-from strop.apis.exchange import Refusal
-from strop.apis.routes import Exchange
+from strop.apis.exchange import ApiError
+from strop.apis.routes import HttpExchange
 from strop.episodes.episode import Episode
 from strop.services.server import Listener, key_in
 
@@ -44,16 +44,16 @@ class Gateway:
         finally:
             self._sessions.pop(session.id).close()
 
-    async def route(self, exchange: Exchange) -> None:
-        """Serve one request, or raise a `Refusal`."""
+    async def route(self, exchange: HttpExchange) -> None:
+        """Serve one request, or raise a `ApiError`."""
         match = _EPISODE_PATH.fullmatch(exchange.path)
         if not match:
-            raise Refusal(404, "This is strop's gateway. Use the base URL that the episode was given.")
+            raise ApiError(404, "This is strop's gateway. Use the base URL that the episode was given.")
         session_id, route = match.groups()
         session = self._sessions.get(session_id)
         if not (session and hmac.compare_digest(key_in(exchange.request.headers).encode(), session.key.encode())):
-            raise Refusal(401, "No episode that is being played has this URL and key.", code="invalid_api_key")
-        await exchange.converse(session, route)
+            raise ApiError(401, "No episode that is being played has this URL and key.", code="invalid_api_key")
+        await exchange.serve_api(session, route)
 
     async def _app(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await Exchange(scope, receive, send).handle(self.route)
+        await HttpExchange(scope, receive, send).handle(self.route)

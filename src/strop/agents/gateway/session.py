@@ -18,9 +18,9 @@ import jsonschema
 from referencing import Registry
 
 from strop.agents.policy import EpisodeOver, Policy
-from strop.apis.body import Memory
-from strop.apis.exchange import Answer, ContextFull, Json, Question, Refusal, Unsupported
-from strop.apis.routes import Show
+from strop.apis.body import ResponseStore
+from strop.apis.exchange import ApiError, ContextFull, Json, TurnRequest, TurnResult, Unsupported
+from strop.apis.routes import StreamCallback
 from strop.episodes.episode import Call, Episode, Message
 from strop.errors import InputError, Outage, shorten
 
@@ -50,7 +50,7 @@ class GatewaySession:
         self.episode = episode
         self.policy = policy
         self.ignored = ignored
-        self.memory: Memory = {}
+        self.memory: ResponseStore = {}
         self.failure: Exception | None = None
         """An error on strop's side, to be raised later. The agent sees only an HTTP status, and may ignore it."""
         self.last_refusal = ""
@@ -58,7 +58,7 @@ class GatewaySession:
         self.grace_s = 0.0
         """How long the agent has to end, once it has been told that the episode is over."""
         self._branches: list[_Branch] = []
-        self._running_turns: set[asyncio.Task[Answer]] = set()
+        self._running_turns: set[asyncio.Task[TurnResult]] = set()
         self._is_closed = False
 
     @property
@@ -69,7 +69,7 @@ class GatewaySession:
         continued = {id(message) for branch in self._branches for message in branch.messages[:-1]}
         return any(branch.is_faulty and id(branch.messages[-1]) not in continued for branch in self._branches)
 
-    async def answer(self, request: Question, show: Show | None) -> Answer:
+    async def answer(self, request: TurnRequest, show: StreamCallback | None) -> TurnResult:
         self._check(request)
         fingerprints = [_fingerprint(message) for message in request.messages]
         known = self._recorded_prefix(request.messages, fingerprints)
@@ -85,7 +85,7 @@ class GatewaySession:
         finally:
             self._running_turns.discard(turn)
 
-    def refused(self, refusal: Refusal) -> None:
+    def refused(self, refusal: ApiError) -> None:
         if refusal.status >= 500 or refusal.code in ("episode_over", "context_length_exceeded"):
             return
         self.last_refusal = f"The gateway refused a request: {refusal}"
@@ -99,7 +99,7 @@ class GatewaySession:
         for turn in self._running_turns:
             turn.cancel()
 
-    async def _sample_turn(self, request: Question, fingerprints: list[Any]) -> Answer:
+    async def _sample_turn(self, request: TurnRequest, fingerprints: list[Any]) -> TurnResult:
         received_at = time.monotonic()
         try:
             result = await self.policy.sample_turn(request)
@@ -113,11 +113,11 @@ class GatewaySession:
             self.policy.record_results(request.messages, received_at)
             raise
         except InputError as error:
-            raise Refusal(400, str(error)) from None
+            raise ApiError(400, str(error)) from None
         except Exception as error:
             self.failure = error
             self.policy.timer.expire_in(0)
-            raise Refusal(503 if isinstance(error, Outage) else 500, shorten(str(error))) from None
+            raise ApiError(503 if isinstance(error, Outage) else 500, shorten(str(error))) from None
         self.policy.record_results(request.messages, received_at)
         message, has_wrong_calls = self._screen_calls(request, result)
         is_faulty = bool(result.cut_by) or has_wrong_calls
@@ -125,7 +125,7 @@ class GatewaySession:
         self._branches.append(branch)
         return replace(result, message=message)
 
-    def _check(self, request: Question) -> None:
+    def _check(self, request: TurnRequest) -> None:
         if self._is_closed:
             raise _episode_over()
         if request.task is not None:
@@ -152,7 +152,7 @@ class GatewaySession:
 
         return max(candidates, key=rank, default=[])
 
-    def _screen_calls(self, request: Question, result: Answer) -> tuple[Message, bool]:
+    def _screen_calls(self, request: TurnRequest, result: TurnResult) -> tuple[Message, bool]:
         """Record a turn's wrong calls and expect the others. Return the client's message, and whether any was wrong.
 
         No API can carry a call that is not well formed, so a turn with one reaches the client as the text that it is.
@@ -173,8 +173,8 @@ class GatewaySession:
         return result.message, bool(wrong)
 
 
-def _episode_over() -> Refusal:
-    return Refusal(400, "The episode is over, and takes no more turns.", code="episode_over")
+def _episode_over() -> ApiError:
+    return ApiError(400, "The episode is over, and takes no more turns.", code="episode_over")
 
 
 def _fingerprint(message: Message) -> Any:

@@ -143,7 +143,7 @@ def _by_hand(
     return scores.softmax(-1)[..., : key.shape[2]].to(value.dtype) @ value
 
 
-class Blocks:
+class BlockLayout:
     """The layout that runs on any device. Paths point into the `store`, or without one to the pass's own rows.
 
     It also records what the layers ask of it, from which the self-check learns what a model needs.

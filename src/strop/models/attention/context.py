@@ -31,7 +31,7 @@ class _AllToAll(torch.autograd.Function):
         return _AllToAll.apply(gradients[0], context.group), None
 
 
-class Sliced:
+class ContextParallelLayout:
     """This rank's part of a `whole` layout under context parallelism.
 
     The rows are padded with `padding` more, so that they divide among the ranks, and `rows` is this rank's slice.

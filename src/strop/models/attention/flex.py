@@ -27,7 +27,7 @@ def padded_length(tokens: int, budget: int) -> int:
     return -(-tokens // step) * step
 
 
-class Flex:
+class FlexLayout:
     """The layout for training on a GPU: one FlexAttention block mask for each sliding window."""
 
     compiled: Compiled = "per_shape"

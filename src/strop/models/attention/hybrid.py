@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
-from strop.models.attention.blocks import Blocks, Store
+from strop.models.attention.blocks import BlockLayout, Store
 from strop.models.attention.layout import Branch, States, cache_argument
 
 _State = tuple[Tensor, Tensor]
@@ -52,7 +52,7 @@ def mix(mixer: nn.Module, hidden_states: Tensor, *_: Any, attend: Any, **__: Any
     return attend(mixer, hidden_states[0])[None]  # type: ignore[no-any-return]
 
 
-class HybridLayout(Blocks):
+class HybridLayout(BlockLayout):
     """The layout for a model whose `recurrent` layers use linear attention, and the others full attention."""
 
     def __init__(

@@ -68,7 +68,7 @@ def _failures(model: Model, trial: Trial, paths: Sequence[FastPath]) -> dict[Fas
         failures = {result.path: result.problem for result in results if result.problem}
         del runner
     _collect(model)
-    model.forget_copies()
+    model.drop_weight_caches()
     return failures
 
 

@@ -13,7 +13,7 @@ from strop.episodes.image_files import as_url
 from strop.episodes.images import without_patches
 from strop.errors import InputError, shorten
 from strop.models import experts, rope
-from strop.models.attention.blocks import Blocks
+from strop.models.attention.blocks import BlockLayout
 from strop.models.attention.layout import Branch, States
 from strop.models.fast_paths.cpu_kernels import HEAD_SIZE_STEP
 
@@ -76,7 +76,7 @@ def _check_images(model: "Model") -> None:
 def _tree_problem(model: "Model", ids: list[int], tree: list[Branch], stock: Tensor) -> str | None:
     """Return why the model cannot run over a tree. If it can, note on it what its layers need, and return None."""
     config, probe = model.network.config.get_text_config(), model.layout(tree)
-    assert isinstance(probe, Blocks)
+    assert isinstance(probe, BlockLayout)
     shape = experts.shape_of(config)
     routing = shape and experts.Routing(shape)
     if problem := _difference(model, stock, lambda: model.hidden(ids, probe, routing=routing)[8:]):

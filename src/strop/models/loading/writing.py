@@ -18,12 +18,12 @@ _PART_BYTES = 2 * 2**30
 Named = Iterable[tuple[str, Tensor]]
 
 
-def write_model(network: Any, tensors: Named, folder: Path, dtype: torch.dtype, unties: bool) -> None:
-    """Write `tensors` with the network's buffers and configuration. With `unties`, a tied head is written as a copy."""
+def write_model(network: Any, tensors: Named, folder: Path, dtype: torch.dtype, untie_head: bool) -> None:
+    """Write `tensors` with the network's buffers and configuration. `untie_head` writes a copy of a tied head."""
     config = copy.deepcopy(network.config)
     embedding_name = _weight_name(network, network.get_input_embeddings())
     head_name = _weight_name(network, network.get_output_embeddings())
-    copies_head = unties and config.tie_word_embeddings
+    copies_head = untie_head and config.tie_word_embeddings
     config.dtype = dtype
     config.tie_word_embeddings = config.tie_word_embeddings and not copies_head
 

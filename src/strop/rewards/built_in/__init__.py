@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from strop.plugins import WithPlugins
+from strop.plugins import PluginRegistry
 from strop.rewards.built_in import code_tests, gold_text, judge, reward_model, sql_match, terms
 from strop.rewards.reward import Context, Reward, RewardSettings
 from strop.settings import ByUse
@@ -23,7 +23,7 @@ _SHIPPED: dict[str, tuple[type[RewardSettings], Callable[[Any, Context], Reward]
     "tool_use": (RewardSettings, terms.ToolUse),
     "reported": (RewardSettings, terms.Reported),
 }
-BUILT_IN = WithPlugins("rewards", _SHIPPED)
+BUILT_IN = PluginRegistry("rewards", _SHIPPED)
 
 reward_settings = ByUse(RewardSettings, BUILT_IN)
 

@@ -17,7 +17,7 @@ from strop.data.values import required
 from strop.episodes.episode import Episode
 from strop.errors import InputError, shorten
 from strop.rewards.built_in.answers import fenced
-from strop.rewards.reward import BuiltIn, Context, RewardSettings
+from strop.rewards.reward import BuiltInReward, Context, RewardSettings
 from strop.sandbox.files import CHANGES_NOTE, Files, files_of, with_changes
 from strop.sandbox.sandbox import Execution, Program
 
@@ -43,7 +43,7 @@ class TestsSettings(RewardSettings):
     """The memory limit in MB, for all Python tests together or for one input."""
 
     is_service: ClassVar[bool] = True
-    idle_keys: ClassVar[set[str]] = {"in_process"}
+    inapplicable_keys: ClassVar[set[str]] = {"in_process"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class _Code:
     """The files that belong to the tests."""
 
 
-class CodeTests(BuiltIn):
+class CodeTests(BuiltInReward):
     """Runs the row's hidden tests on the reply's last Python block, or else on the whole reply."""
 
     def __init__(self, settings: TestsSettings, context: Context) -> None:

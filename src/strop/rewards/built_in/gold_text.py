@@ -8,11 +8,11 @@ from strop.errors import InputError
 from strop.rewards.built_in.answers import accepted_answers
 from strop.rewards.built_in.math import math
 from strop.rewards.built_in.text_match import exact_match, token_f1
-from strop.rewards.reward import BuiltIn, Context, RewardSettings
+from strop.rewards.reward import BuiltInReward, Context, RewardSettings
 from strop.settings import listed
 
 
-class _GoldText(BuiltIn):
+class _GoldText(BuiltInReward):
     """A reward whose gold answer is a text, a number or a list of accepted ones."""
 
     def check_row(self, row: dict[str, Any]) -> None:

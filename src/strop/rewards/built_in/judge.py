@@ -9,7 +9,7 @@ from pydantic import PositiveFloat
 
 from strop.episodes.episode import Episode, Message
 from strop.errors import Outage, shorten
-from strop.rewards.reward import BuiltIn, Context, RewardSettings
+from strop.rewards.reward import BuiltInReward, Context, RewardSettings
 from strop.services.completions import ApiSettings, RemoteModel
 
 _ATTEMPTS = 2
@@ -36,14 +36,14 @@ class JudgeSettings(ApiSettings, RewardSettings):
     """How long the judge may take to answer, in seconds. A longer silence is an outage."""
 
     is_service: ClassVar[bool] = True
-    idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb", "timeout_score"}
+    inapplicable_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb", "timeout_score"}
 
 
 class _NoScore(Outage):
     """The judge's answer does not end in a score from 0 to 10."""
 
 
-class Judge(BuiltIn):
+class Judge(BuiltInReward):
     """An LLM as a judge. The reply reaches it inside JSON, so that it cannot pose as instructions."""
 
     def __init__(self, settings: JudgeSettings, context: Context) -> None:

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from strop.episodes.episode import Episode
 from strop.errors import InputError, shorten
-from strop.rewards.reward import BuiltIn, Context, RewardSettings
+from strop.rewards.reward import BuiltInReward, Context, RewardSettings
 from strop.settings import PathOrHubId
 
 
@@ -29,10 +29,10 @@ class RewardModelSettings(RewardSettings):
     """How many replies may be scored at once. Each takes a worker with its own copy of the model."""
 
     is_service: ClassVar[bool] = True
-    idle_keys: ClassVar[set[str]] = {"timeout_score"}
+    inapplicable_keys: ClassVar[set[str]] = {"timeout_score"}
 
 
-class RewardModel(BuiltIn):
+class RewardModel(BuiltInReward):
     """Scores the reply with a learned reward model."""
 
     judges_answers = False  # its scale is its own, so there is no telling what passes

@@ -12,7 +12,7 @@ from pydantic import PositiveFloat
 from strop.episodes.episode import Episode
 from strop.errors import InputError, Outage, shorten
 from strop.rewards.built_in.answers import fenced
-from strop.rewards.reward import BuiltIn, Context, RewardSettings
+from strop.rewards.reward import BuiltInReward, Context, RewardSettings
 from strop.services.database import DatabaseSettings, QueryError, QueryTimeout, select
 
 _MAX_ROWS = 1_000_000
@@ -32,7 +32,7 @@ class SqlMatchSettings(DatabaseSettings, RewardSettings):
     """How long the gold query and the policy's may each run, in seconds."""
 
 
-class SqlMatch(BuiltIn):
+class SqlMatch(BuiltInReward):
     """Runs the reply's query and the gold query on the row's database, and compares their results."""
 
     def __init__(self, settings: SqlMatchSettings, context: Context) -> None:

@@ -9,13 +9,13 @@ from pydantic import NonNegativeInt, PositiveInt, field_validator, model_validat
 
 from strop.episodes.episode import Episode
 from strop.errors import InputError
-from strop.rewards.reward import BuiltIn, Context, RewardSettings
+from strop.rewards.reward import BuiltInReward, Context, RewardSettings
 
 REPORTED_NOTE = "reported_reward"
 """The episode's note that holds, as JSON, the reward that an outside agent has sent."""
 
 
-class _Term(BuiltIn):
+class _Term(BuiltInReward):
     """A reward that does not judge the answer. Trivial ones are async, which runs them without a worker."""
 
     judges_answers = False

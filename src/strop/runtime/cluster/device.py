@@ -6,7 +6,7 @@ from typing import Any
 
 import transformers
 
-from strop.chat.codec import Codec
+from strop.chat.codec import TokenCodec
 from strop.learning.learner import LearnerSettings
 from strop.learning.world import World
 from strop.models import hardware
@@ -47,7 +47,7 @@ class Device:
         return self._load(model_class, settings, memory, trained=trained, learns=True, to_shard=True)
 
     def replica(
-        self, model_settings: ModelSettings, codec: Codec, settings: SamplerSettings, memory: MemoryBudget | None
+        self, model_settings: ModelSettings, codec: TokenCodec, settings: SamplerSettings, memory: MemoryBudget | None
     ) -> EmbeddedReplica:
         """Make a replica of the sampler. One that shares the device with a learner is given its `memory`."""
         model = self._frozen(model_settings, memory)

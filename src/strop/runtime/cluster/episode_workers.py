@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import ray
 
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.runner import Runner
 from strop.config.cluster import Role
 from strop.data.tasks import Task
@@ -50,9 +50,9 @@ class EpisodeHost:
         """Tell this worker's router which of the sampler's replicas to use."""
         self._router.set_members(replicas, resting, failure)
 
-    async def play_group(self, task: Task, samples: int, rules: Rules) -> tuple[list[Episode], Any]:
+    async def play_group(self, task: Task, samples: int, limits: EpisodeLimits) -> tuple[list[Episode], Any]:
         """Return the episodes, with a range in place of each segment's ids, and the array that the ranges index."""
-        episodes = await self._runner.group(self._router, task, samples, rules)
+        episodes = await self._runner.group(self._router, task, samples, limits)
         ids: list[int] = []
         for episode in episodes:
             for index, segment in enumerate(episode.segments):
@@ -169,10 +169,10 @@ class RemoteRunner:
         await together(map(tell, list(self._balancer.alive.values())))
 
     async def group(
-        self, sampler: Generator, task: Task, samples: int, rules: Rules, done: Callable[[], Any] = bool
+        self, sampler: Generator, task: Task, samples: int, limits: EpisodeLimits, done: Callable[[], Any] = bool
     ) -> list[Episode]:
         async def play(remote: RemoteHost) -> tuple[list[Episode], Any]:
-            return await remote.worker.run_and_store(remote.host.bind(EpisodeHost.play_group, task, samples, rules))
+            return await remote.worker.run_and_store(remote.host.bind(EpisodeHost.play_group, task, samples, limits))
 
         episodes, reference = await self._balancer.on_any(play)
         for episode in episodes:

@@ -80,7 +80,7 @@ class RayLauncher(Launcher):
 
         async def make(worker: RayWorker, rank: int | None) -> Replica:
             device = await self._device_of(worker, rank)
-            memory = None if rank is None else self.memory.beside_the_learner
+            memory = None if rank is None else self.memory.colocated_sampler_budget
             replica = await Remote.create(
                 worker,
                 "replica",
@@ -210,7 +210,7 @@ class RayLauncher(Launcher):
     async def _device_of(self, worker: RayWorker, rank: int | None) -> Remote[Device]:
         if rank is not None:
             return self._devices[rank]
-        vocabulary, context_tokens = self.plan.prompts.codec.vocabulary, self.plan.rules.max_context_tokens
+        vocabulary, context_tokens = self.plan.prompts.codec.vocabulary, self.plan.limits.max_context_tokens
         return await Remote.create(
             worker, "device", Device, self._connection.device, vocabulary, context_tokens, self.plan.recipe.seed
         )

@@ -36,12 +36,12 @@ class EmbeddedReplica:
         self._sessions = ReplicaSessions(sampler, idle_s)
 
     async def generate(
-        self, ids: Sequence[int], params: SamplingParams, stay: ReplicaSession | None = None
+        self, ids: Sequence[int], params: SamplingParams, session: ReplicaSession | None = None
     ) -> Generation:
-        return await (self._sessions.generate(ids, params, stay) if stay else self._sampler.generate(ids, params))
+        return await (self._sessions.generate(ids, params, session) if session else self._sampler.generate(ids, params))
 
-    async def end_stay(self, stay: ReplicaSession) -> None:
-        self._sessions.end(stay)
+    async def end_session(self, session: ReplicaSession) -> None:
+        self._sessions.end(session)
 
     async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
         return await self._sampler.score(ids, start, top_k)
@@ -82,12 +82,12 @@ class RemoteReplica(Generic[Hosted]):
         self.name = self.worker.name
 
     async def generate(
-        self, ids: Sequence[int], params: SamplingParams, stay: ReplicaSession | None = None
+        self, ids: Sequence[int], params: SamplingParams, session: ReplicaSession | None = None
     ) -> Generation:
-        return await self.remote.call(Replica.generate, ids, params, stay)
+        return await self.remote.call(Replica.generate, ids, params, session)
 
-    async def end_stay(self, stay: ReplicaSession) -> None:
-        await self.remote.call(Replica.end_stay, stay)
+    async def end_session(self, session: ReplicaSession) -> None:
+        await self.remote.call(Replica.end_session, session)
 
     async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
         return await self.remote.call(Replica.score, ids, start, top_k)

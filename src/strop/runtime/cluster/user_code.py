@@ -11,7 +11,7 @@ from typing import Any
 
 import ray.cloudpickle
 
-from strop.workers.code import files_named, strings_in
+from strop.workers.code import code_files_in, strings_in
 
 _FROM_THE_HUB = ("HF_TOKEN", "HF_ENDPOINT", "HF_HUB_OFFLINE")
 
@@ -43,7 +43,7 @@ class Copies:
     @classmethod
     def made(cls, recipe: dict[str, Any], scratch: Path) -> "Copies":
         """In the driver: copy the files."""
-        named = files_named(recipe)
+        named = code_files_in(recipe)
         copies = {}
         for number, folder in enumerate({file.parent for file in named if file.is_file()}):
             for module, file in _modules_in(folder, named):

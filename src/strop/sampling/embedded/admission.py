@@ -24,7 +24,7 @@ _REMEMBERED = 1024
 class Reservation:
     """One episode's use of the KV cache, over all of its turns."""
 
-    most_sampled: int
+    max_sampled_tokens: int
     """The most tokens that it may sample, which is the forecast's guess until episodes have finished."""
     arrival: int = 0
     """See `Request.arrival`."""
@@ -73,7 +73,7 @@ class Admission:
         admitted: list[Request] = []
         if not self.waiting:
             return admitted
-        max_growth = _MARGIN * self.waiting[0].most_sampled
+        max_growth = _MARGIN * self.waiting[0].max_sampled_tokens
         running = [reservation.growth for reservation in self._started]
         forecast = Forecast(self._finished, running, max_growth, self._state_tokens + cache.page_size)
         prompts = sum(reservation.prompt_tokens - reservation.shared for reservation in self._started)

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from strop.episodes.routes import tidy
+from strop.episodes.routes import normalize_choices
 from strop.errors import Diverged
 from strop.models.attention.flex import TILE
 from strop.models.attention.prefill import PagedPrefillLayout
@@ -73,7 +73,7 @@ class Engine:
         self.cache = self._new_cache()
         self.version = version
         self._has_borrowed = False
-        self._model.forget_copies()
+        self._model.drop_weight_caches()
 
     @property
     def can_borrow(self) -> bool:
@@ -153,7 +153,7 @@ class Engine:
         )
         hidden = model.hidden(batch.ids, layout, routing=routing)
         if routing:
-            cache.store_experts(np.array(batch.slots), tidy(routing.choices(model.layers).cpu().numpy()))
+            cache.store_experts(np.array(batch.slots), normalize_choices(routing.choices(model.layers).cpu().numpy()))
         outputs = [(job, row) for job in jobs for row in batch.outputs.get(job, ())]
         for consume, is_scoring in ((self._sample, False), (self._score, True)):
             wanted = [(job, row) for job, row in outputs if bool(job.targets) == is_scoring]
@@ -187,7 +187,7 @@ class Engine:
         try:
             for slots, step in zip(spare.T, results, strict=True):
                 if step.experts is not None:
-                    cache.store_experts(slots, tidy(step.experts))
+                    cache.store_experts(slots, normalize_choices(step.experts))
                 for job, token, logprob in zip(decoding, step.tokens, step.logprobs, strict=True):
                     if not job.ended_by:  # the GPU decodes all steps, also for a job that has ended
                         self._append(job, token, logprob)

@@ -6,7 +6,7 @@ from typing import Literal
 
 import numpy as np
 
-from strop.episodes.routes import Choices, tidy
+from strop.episodes.routes import ExpertChoices, normalize_choices
 from strop.sampling.embedded.kv_cache import PrefixCache
 from strop.sampling.embedded.scheduler import Request
 from strop.sampling.sampler import SamplingParams
@@ -23,7 +23,7 @@ class Job(Request):
     top_ids: list[list[int]] = field(default_factory=list)
     top_logprobs: list[list[float]] = field(default_factory=list)
     ended_by: Literal["stop_id", "stop_string", "length"] | None = None
-    routes: list[Choices] = field(default_factory=list)
+    routes: list[ExpertChoices] = field(default_factory=list)
     has_all_routes: bool = True
     """Whether `routes` cover all that it has sampled."""
 
@@ -35,7 +35,7 @@ class Job(Request):
     def record_route(self, cache: PrefixCache) -> None:
         """For router replay, copy the experts of its tokens out of the cache, before it loses their slots."""
         if cache.experts is not None and not self.has_all_routes:
-            self.routes.append(tidy(cache.experts[np.array(self.path.slots[: len(self.ids) - 1])]))
+            self.routes.append(normalize_choices(cache.experts[np.array(self.path.slots[: len(self.ids) - 1])]))
         self.has_all_routes = True
 
     def release(self, cache: PrefixCache) -> None:

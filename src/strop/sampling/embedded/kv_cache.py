@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from strop.episodes.routes import Choices
+from strop.episodes.routes import ExpertChoices
 from strop.models.attention.layout import Indices, States
 
 SPARE_STATES = 16
@@ -70,7 +70,7 @@ class PrefixCache:
         self._is_compiled = is_compiled
         self.states: States | None = None if spare_states is None else {}
         """The recurrent states, by slot. In a recurrent model, a sequence can go on only from a slot that has one."""
-        self.experts: Choices | None = None
+        self.experts: ExpertChoices | None = None
         """The experts of the token in each slot, for router replay."""
         self._root = Page(-1, None, 0)
         self._touched = 0
@@ -230,7 +230,7 @@ class PrefixCache:
         for slot in set(idle) - set(newest_first[: self._spare_states]):
             del self.states[slot]
 
-    def store_experts(self, slots: Indices, choices: Choices) -> None:
+    def store_experts(self, slots: Indices, choices: ExpertChoices) -> None:
         """Record the experts of the tokens in these slots."""
         if self.experts is None:
             self.experts = choices[:0]

@@ -111,8 +111,8 @@ class EmbeddedSampler:
         return usage
 
     @contextlib.contextmanager
-    def session(self, most_sampled: int) -> Iterator[Generate]:
-        reservation = Reservation(most_sampled, next(self._arrivals))
+    def session(self, max_sampled_tokens: int) -> Iterator[Generate]:
+        reservation = Reservation(max_sampled_tokens, next(self._arrivals))
         self._sessions += 1
         try:
             yield partial(self.generate, reservation=reservation)

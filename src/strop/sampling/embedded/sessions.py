@@ -30,7 +30,7 @@ class ReplicaSessions:
         """Sample in this session, opening it if need be. If it is ended meanwhile, the result has no tokens."""
         if session not in self._open:
             stack = contextlib.ExitStack()
-            generate = stack.enter_context(self._sampler.session(session.most_sampled))
+            generate = stack.enter_context(self._sampler.session(session.max_sampled_tokens))
             self._open[session] = _OpenSession(generate, stack)
         opened = self._open[session]
         if opened.expiry:

@@ -12,7 +12,7 @@ class ReplicaSession:
     """Identifies an episode to one replica, which can then keep room in its KV cache for all of its turns."""
 
     key: str
-    most_sampled: int
+    max_sampled_tokens: int
     """The most tokens that the episode may sample in all."""
 
 
@@ -32,7 +32,7 @@ class Replica(Protocol):
         """Sample a continuation. It may stop short, even with no token, and its `ended_by` is then `length`."""
         ...
 
-    async def end_stay(self, session: ReplicaSession) -> None:
+    async def end_session(self, session: ReplicaSession) -> None:
         """Free the room that it keeps for this session."""
         ...
 

@@ -48,7 +48,7 @@ class _Member:
 class _Session:
     """An episode as the router sees it. `home` is the replica that it is bound to."""
 
-    most_sampled: int
+    max_sampled_tokens: int
     home: _Member | None = None
     on_replica: ReplicaSession | None = None
     """Its session on its home, once it has sampled there."""
@@ -105,9 +105,9 @@ class Router:
             self._has_members.clear()
 
     @contextlib.contextmanager
-    def session(self, most_sampled: int) -> Iterator[Generate]:
+    def session(self, max_sampled_tokens: int) -> Iterator[Generate]:
         """Open a sticky session: the episode stays on the replica that has its history in the KV cache."""
-        with self._session(most_sampled) as session:
+        with self._session(max_sampled_tokens) as session:
             yield partial(self._generate, session)
 
     async def generate(self, ids: Sequence[int], params: SamplingParams) -> Generation:
@@ -119,8 +119,8 @@ class Router:
             return await self._ask(session, ids, lambda replica: replica.score(ids, start, top_k))
 
     @contextlib.contextmanager
-    def _session(self, most_sampled: int) -> Iterator[_Session]:
-        session = _Session(most_sampled)
+    def _session(self, max_sampled_tokens: int) -> Iterator[_Session]:
+        session = _Session(max_sampled_tokens)
         try:
             yield session
         finally:
@@ -144,7 +144,7 @@ class Router:
     def _generate_chunk(
         self, session: _Session, ids: Sequence[int], params: SamplingParams, replica: Replica
     ) -> Awaitable[Generation]:
-        session.on_replica = session.on_replica or ReplicaSession(uuid.uuid4().hex, session.most_sampled)
+        session.on_replica = session.on_replica or ReplicaSession(uuid.uuid4().hex, session.max_sampled_tokens)
         return replica.generate(ids, params, session.on_replica)
 
     def _find_end(
@@ -229,4 +229,4 @@ class Router:
 
 async def _close_on_replica(replica: Replica, session: ReplicaSession) -> None:
     with contextlib.suppress(Outage):  # the pool's next health check notices an outage
-        await replica.end_stay(session)
+        await replica.end_session(session)

@@ -8,7 +8,7 @@ from typing import Any
 from strop.errors import Diverged, InputError
 from strop.sampling.pool.replica import Replica
 from strop.sampling.sampler import SamplingParams, Scores
-from strop.services.http import Answer
+from strop.services.http import ServiceResponse
 
 _MISSING = -9999.0
 """What a server writes in place of a log-probability that JSON cannot hold."""
@@ -17,13 +17,13 @@ Scored = tuple[Any, dict[int, float]]
 """One position as a server scored it: its token's log-probability, and those of the likeliest ids."""
 
 
-class _Model(Answer):
+class _Model(ServiceResponse):
     id: str
     root: str | None = None
     max_model_len: int | None = None
 
 
-class _Models(Answer):
+class _Models(ServiceResponse):
     data: list[_Model]
 
 

@@ -8,7 +8,7 @@ import pydantic
 from strop.errors import InputError
 from strop.models.loading.files import fingerprint
 from strop.sampling.sampler import SamplerSettings
-from strop.sampling.servers.server import Served, Server
+from strop.sampling.servers.server import ServedModel, Server
 from strop.sampling.servers.sglang import Sglang
 from strop.sampling.servers.vllm import Vllm
 from strop.services.http import Url
@@ -21,7 +21,7 @@ class ServerSpec:
     """All that it takes to start one server, or to connect to the one at `url`. It can be sent to a worker."""
 
     settings: SamplerSettings
-    served: Served
+    served: ServedModel
     path: str
     """The model that a new server loads."""
     url: str | None = None

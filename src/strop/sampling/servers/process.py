@@ -34,9 +34,9 @@ class ServerProcess:
     def ending(self) -> str | None:
         """Return a sentence on how the server ended, or None while it runs."""
         status = self._process.popen.poll()
-        return None if status is None else f"it ended with status {status}. {self.said()}"
+        return None if status is None else f"it ended with status {status}. {self.log_tail()}"
 
-    def said(self) -> str:
+    def log_tail(self) -> str:
         """Return the end of the server's log, for an error message."""
         log = self._log.fileno()
         start = max(os.fstat(log).st_size - _LOG_TAIL_BYTES, 0)

@@ -16,13 +16,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from strop.episodes.routes import Choices, tidy
+from strop.episodes.routes import ExpertChoices, normalize_choices
 from strop.errors import InputError, Outage, RunError
 from strop.sampling.pool.replica import ReplicaSession
 from strop.sampling.sampler import Generation, SamplerSettings, SamplingParams, Scores, Usage
 from strop.sampling.servers import checks, sglang_router
 from strop.sampling.servers.process import ServerProcess, free_port
-from strop.services.http import Http, Refused, bearer
+from strop.services.http import HttpClient, HttpStatusError, bearer
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ _MAX_SPARE_IDS = 1024
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedModel:
     """The model that a server must serve, and what it must be able to do with it."""
 
     path: str
@@ -59,7 +59,7 @@ class Server(abc.ABC):
     CURE: ClassVar[str]
     """How to start it so that it has the routes and the log-probabilities that we need."""
 
-    def __init__(self, settings: SamplerSettings, served: Served, url: str | None, shares_device: bool) -> None:
+    def __init__(self, settings: SamplerSettings, served: ServedModel, url: str | None, shares_device: bool) -> None:
         self._settings = settings
         self._served = served
         self.shares_device = shares_device
@@ -67,7 +67,7 @@ class Server(abc.ABC):
         self.url = self.name = url.removesuffix("/v1") if url else f"http://127.0.0.1:{self._port}"
         self._key = uuid.uuid4().hex
         self._headers = bearer(settings.api_key_env) if url else {"Authorization": f"Bearer {self._key}"}
-        self._http = Http()
+        self._http = HttpClient()
         self._stack = contextlib.AsyncExitStack()
         self._process: ServerProcess | None = None
         self._accepting = asyncio.Event()  # clear during a weight sync, and while it sleeps
@@ -140,7 +140,7 @@ class Server(abc.ABC):
                 await self._http.ask(f"{self.url}/health", timeout_s=_HEALTH_S, is_json=False)
                 return
             await asyncio.sleep(0.5)
-        cause = ending or f"it is not up after `sampler.timeout_s`. {self._process.said()}"
+        cause = ending or f"it is not up after `sampler.timeout_s`. {self._process.log_tail()}"
         if self._served.route_shape:
             cause += "\nNot every build can return its experts. With `model.router_replay: false` it is not asked to."
         raise RunError(f"sampler: `{shlex.join(command)}` did not start: {cause}")
@@ -166,7 +166,7 @@ class Server(abc.ABC):
             return await self._http.ask(
                 self.url + path, body, timeout_s=self._settings.timeout_s, headers=self._headers, is_json=is_json
             )
-        except Refused as refused:
+        except HttpStatusError as refused:
             if refused.status in (401, 403, 404):
                 raise InputError(f"sampler: {refused}\n{self.CURE}") from None
             if refused.status < 500:
@@ -174,7 +174,7 @@ class Server(abc.ABC):
             raise refused from None
         except Outage as outage:
             if self._process:
-                raise Outage(f"{outage}\n{self._process.said()}") from None
+                raise Outage(f"{outage}\n{self._process.log_tail()}") from None
             raise outage from None
 
     async def _post(self, path: str, body: Any = None) -> None:
@@ -214,16 +214,16 @@ class Server(abc.ABC):
         versions = (version,) * len(sampled)
         return Generation(tuple(sampled), tuple(map(checks.finite, logprobs)), versions, "length", routes)
 
-    async def end_stay(self, session: ReplicaSession) -> None:  # noqa: B027
+    async def end_session(self, session: ReplicaSession) -> None:  # noqa: B027
         """Do nothing: a server keeps nothing for an episode but its prefix cache."""
 
-    def _routes(self, experts: Any, tokens: int) -> tuple[Choices, ...] | None:
+    def _routes(self, experts: Any, tokens: int) -> tuple[ExpertChoices, ...] | None:
         """Return the experts for router replay. None means that an abort lost them: the tokens are sampled again."""
         shape = self._served.route_shape
         if not shape:
             return ()
         if experts is not None and experts.shape[1:] == shape and len(experts) >= tokens and experts.min() >= 0:
-            return (tidy(experts[:tokens]),)
+            return (normalize_choices(experts[:tokens]),)
         if not self._accepting.is_set():
             return None
         if self._is_checked:

@@ -4,11 +4,11 @@ import contextlib
 from collections.abc import AsyncIterator
 
 from strop.errors import Outage
-from strop.services.http import Http
+from strop.services.http import HttpClient
 
 
 @contextlib.asynccontextmanager
-async def registered(http: Http, router_url: str, server_url: str, timeout_s: float) -> AsyncIterator[None]:
+async def registered(http: HttpClient, router_url: str, server_url: str, timeout_s: float) -> AsyncIterator[None]:
     """Keep the server among the router's workers for the length of the block. One that is already there stays."""
     workers = (await http.ask(f"{router_url}/workers", timeout_s=timeout_s))["workers"]
     if any(worker["url"] == server_url for worker in workers):

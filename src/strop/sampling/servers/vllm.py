@@ -82,7 +82,7 @@ class Vllm(Server):
         sampled = choice["token_ids"] or []
         experts = choice.get("routed_experts")
         logprobs = [entry["logprob"] for entry in choice["logprobs"]["content"]] if sampled else []
-        return sampled, logprobs, routes.decoded(experts) if experts else None
+        return sampled, logprobs, routes.decode_choices(experts) if experts else None
 
     async def _score(self, ids: Sequence[int], start: int, top_k: int) -> list[Scored]:
         answer = await self._request(ids, {"max_tokens": 1, "prompt_logprobs": top_k, "detokenize": False})

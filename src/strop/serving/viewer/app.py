@@ -13,6 +13,7 @@ from fastapi.staticfiles import StaticFiles
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from strop.algorithms.presets import SUPERVISED_PRESETS
 from strop.episodes.episode import Episode
 from strop.errors import InputError, RunError
 from strop.runs import episodes
@@ -83,7 +84,7 @@ def _ungraded_splits(recipe: dict[str, Any]) -> set[Split]:
     """Return the splits whose episodes no reward has graded."""
     if not recipe["reward"]:
         return {"train", "eval"}
-    return {"train"} if recipe["algorithm"]["use"] == "sft" else set()
+    return {"train"} if recipe["algorithm"]["use"] in SUPERVISED_PRESETS else set()
 
 
 class Viewer:

@@ -3,16 +3,16 @@
 from collections.abc import Callable
 from typing import Any
 
-from strop.plugins import WithPlugins
+from strop.plugins import PluginRegistry
 from strop.settings import ByUse, listed
 from strop.tools.built_in import calculator, editor, mcp, remote, sandboxed, search, sql, web_search, zoom
-from strop.tools.functions import Functions
+from strop.tools.functions import FunctionProvider
 from strop.tools.provider import Context, Provider, ToolSettings
 from strop.workers.code import UserCode, find
 
 
 def _calculator(settings: ToolSettings, context: Context) -> Provider:
-    return Functions(settings, UserCode("calculator", calculator.calculator))
+    return FunctionProvider(settings, UserCode("calculator", calculator.calculator))
 
 
 _SHIPPED: dict[str, tuple[type[ToolSettings], Callable[[Any, Context], Provider]]] = {
@@ -27,7 +27,7 @@ _SHIPPED: dict[str, tuple[type[ToolSettings], Callable[[Any, Context], Provider]
     "mcp": (mcp.McpSettings, mcp.Mcp),
     "remote": (remote.RemoteSettings, remote.Remote),
 }
-BUILT_IN = WithPlugins("tools", _SHIPPED)
+BUILT_IN = PluginRegistry("tools", _SHIPPED)
 
 tool_settings = ByUse(ToolSettings, BUILT_IN)
 
@@ -37,4 +37,4 @@ def providers_for(settings: ToolSettings, context: Context) -> list[Provider]:
     if isinstance(settings.use, str) and settings.use in BUILT_IN:
         _, make = BUILT_IN[settings.use]
         return list(listed(make(settings, context)))
-    return [Functions(settings, find(settings.use, "tools", BUILT_IN))]
+    return [FunctionProvider(settings, find(settings.use, "tools", BUILT_IN))]

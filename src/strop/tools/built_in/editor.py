@@ -14,7 +14,7 @@ class EditorSettings(ToolSettings):
     """The tool `editor`: it views a file in the episode's workspace, writes it, or replaces one passage in it."""
 
     is_service: ClassVar[bool] = True
-    idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb", "timeout_s"}
+    inapplicable_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb", "timeout_s"}
 
     @property
     def needs_workspace(self) -> bool:

@@ -13,14 +13,14 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from strop.episodes.episode import CallStatus, Episode
 from strop.errors import InputError, Outage
 from strop.sandbox.sandbox import Sandbox
-from strop.services.http import Answer, Http, Refused, Url, bearer
+from strop.services.http import HttpClient, HttpStatusError, ServiceResponse, Url, bearer
 from strop.settings import OneOrMany, refuse_unused
 from strop.tools.provider import Caller, Context, Provider, ToolSettings
 from strop.tools.result import Observation
 from strop.tools.schema import Schema, tool_schema
 from strop.workers.code import UserCode
 from strop.workers.host import Job
-from strop.workers.local import Local
+from strop.workers.local import InProcessWorker
 from strop.workers.tasks import run_now, uninterrupted
 
 _FINISH_AFTER_FAILURE_S = 2.0
@@ -56,10 +56,10 @@ class RemoteSettings(ToolSettings):
     """How many calls may be under way at once, over all episodes."""
 
     is_service: ClassVar[bool] = True
-    idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
+    inapplicable_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
 
 
-class _Health(Answer):
+class _Health(ServiceResponse):
     """The answer to `/health`."""
 
     tools: list[str]
@@ -67,7 +67,7 @@ class _Health(Answer):
     """Only strop's server has them."""
 
 
-class _ServerObservation(Answer):
+class _ServerObservation(ServiceResponse):
     """One observation as a server sends it. VerlTool's may also send plain text in its place."""
 
     obs: str
@@ -80,7 +80,7 @@ class _ServerObservation(Answer):
     invalid_reason: str | None = None
 
 
-class _Step(Answer):
+class _Step(ServiceResponse):
     """The answer to `/get_observation`. The protocol takes batches, and ours always have one action."""
 
     observations: tuple[_ServerObservation | str]
@@ -185,15 +185,15 @@ class Remote(Provider):
         self.schemas = {schema["function"]["name"]: schema for schema in schemas}
 
     async def _discover(self) -> _Health:
-        async with contextlib.aclosing(Http()) as http:
+        async with contextlib.aclosing(HttpClient()) as http:
             try:
                 return await self._health(http)
-            except Refused as refused:
+            except HttpStatusError as refused:
                 if refused.status not in (401, 403):
                     raise
                 raise InputError(f"tools: {refused}. `api_key_env` names the variable that holds its token.") from None
 
-    async def _health(self, http: Http) -> _Health:
+    async def _health(self, http: HttpClient) -> _Health:
         url = f"{self.url}/health"
         return _Health.of(url, await http.ask(url, timeout_s=self.settings.timeout_s, headers=self.headers))
 
@@ -215,7 +215,7 @@ class Remote(Provider):
             # Not through the pool, since the trajectory takes a slot and keeps the time for each request itself.
             job = Job(None, (name, arguments), finish=self._finish)
             async with in_order:
-                outcome = await Local(trajectory.call, False).run(job, None)
+                outcome = await InProcessWorker(trajectory.call, False).run(job, None)
             return self._observe(outcome)
 
         try:

@@ -9,10 +9,10 @@ from pydantic import Field, PositiveFloat, PositiveInt
 
 from strop.episodes.episode import CallStatus
 from strop.errors import InputError
-from strop.sandbox.pool import Sandboxes
+from strop.sandbox.pool import SandboxPool
 from strop.sandbox.sandbox import Execution, Program, Sandbox
 from strop.sandbox.settings import SandboxSettings
-from strop.tools.functions import Functions
+from strop.tools.functions import FunctionProvider
 from strop.tools.provider import Context, ToolSettings
 from strop.tools.result import Observation
 from strop.workers.code import UserCode
@@ -42,7 +42,7 @@ class _SandboxedSettings(ToolSettings):
     """The most memory that all of a call's processes may take together, in MB."""
 
     is_service: ClassVar[bool] = True
-    idle_keys: ClassVar[set[str]] = {"in_process"}
+    inapplicable_keys: ClassVar[set[str]] = {"in_process"}
     keeps_end: ClassVar[bool] = True
 
 
@@ -75,13 +75,13 @@ class BashSettings(_SandboxedSettings):
         return True
 
 
-class InWorkspace(Functions):
+class InWorkspace(FunctionProvider):
     """A tool whose function is given the episode's sandbox, as the hidden argument `workspace`."""
 
     uses_workspace = True
 
     def __init__(self, settings: ToolSettings, context: Context, function: Any) -> None:
-        self._sandboxes: Sandboxes = context.services.sandboxes
+        self._sandboxes: SandboxPool = context.services.sandboxes
         super().__init__(settings, UserCode(str(settings.use), partial(function, workspace=None)))
 
     def hidden_arguments(self, row: dict[str, Any], workspace: Sandbox | None) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from pydantic import Field, PositiveInt, model_validator
 from strop.data.sources import SourceSettings
 from strop.durable import cache_folder
 from strop.errors import Outage
-from strop.services.http import Answer, Http, Url, bearer, route
+from strop.services.http import HttpClient, ServiceResponse, Url, bearer, route
 from strop.settings import LocalPath, PathOrHubId
-from strop.tools.functions import Functions
+from strop.tools.functions import FunctionProvider
 from strop.tools.provider import Context, ToolSettings
 from strop.workers.code import UserCode
 from strop.workers.host import Job
@@ -58,7 +58,7 @@ class SearchSettings(ToolSettings):
         return self
 
 
-def listing(contents: Sequence[str]) -> str:
+def format_passages(contents: Sequence[str]) -> str:
     """Return passages as a numbered list in Search-R1's format. The first line of each passage is its title."""
     lines = []
     for number, passage in enumerate(contents, 1):
@@ -76,7 +76,7 @@ class _LocalRetriever:
 
     def __call__(self, query: str) -> str:
         """Search for passages."""
-        return listing([passage["contents"] for passage, _ in self.hits(query, self._top_k)])
+        return format_passages([passage["contents"] for passage, _ in self.hits(query, self._top_k)])
 
     def hits(self, query: str, top_k: int) -> Hits:
         return self._index.hits(query, top_k)
@@ -93,23 +93,23 @@ class _LocalRetriever:
         self.hits("warm", 1)
 
 
-class _Passage(Answer, extra="allow"):
+class _Passage(ServiceResponse, extra="allow"):
     contents: str
 
 
-class _Hit(Answer):
+class _Hit(ServiceResponse):
     document: _Passage
     score: float
 
 
-class _Retrieved(Answer):
+class _Retrieved(ServiceResponse):
     result: list[list[_Hit]] = Field(min_length=1, max_length=1)
 
 
 class _RemoteRetriever:
     """Asks a server's `/retrieve`. The model is shown the docstring of `__call__`."""
 
-    def __init__(self, url: str, settings: SearchSettings, http: Http) -> None:
+    def __init__(self, url: str, settings: SearchSettings, http: HttpClient) -> None:
         self._url = route(url, "/retrieve")
         self._headers = bearer(settings.api_key_env)
         self._settings = settings
@@ -118,7 +118,7 @@ class _RemoteRetriever:
     async def __call__(self, query: str) -> str:
         """Search for passages."""
         hits = await self.hits(query, self._settings.top_k) if query.strip() else []
-        return listing([passage["contents"] for passage, _ in hits])
+        return format_passages([passage["contents"] for passage, _ in hits])
 
     async def hits(self, query: str, top_k: int) -> Hits:
         body = {"queries": [query], "topk": top_k, "return_scores": True}  # Search-R1's server fails without scores
@@ -126,7 +126,7 @@ class _RemoteRetriever:
         return [(hit.document.model_dump(), hit.score) for hit in _Retrieved.of(self._url, answer).result[0]]
 
 
-class Search(Functions):
+class Search(FunctionProvider):
     """Offers a retriever as a tool. For a local corpus it builds the index as it is made, unless there is one."""
 
     def __init__(self, settings: SearchSettings, context: Context) -> None:

@@ -9,7 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 from strop.sandbox.sandbox import Sandbox
 from strop.services.database import DatabaseSettings, QueryError, QueryTimeout, select
 from strop.settings import refuse_unused
-from strop.tools.functions import Functions
+from strop.tools.functions import FunctionProvider
 from strop.tools.provider import Context, ToolSettings
 from strop.tools.result import Observation
 from strop.workers.code import UserCode
@@ -29,7 +29,7 @@ class SqlSettings(DatabaseSettings, ToolSettings):
     tables as SkyRL-SQL does."""
 
 
-class Sql(Functions):
+class Sql(FunctionProvider):
     """Runs the policy's queries in a worker. With `tool_format: sql`, tables and errors look like SkyRL-SQL's."""
 
     def __init__(self, settings: SqlSettings, context: Context) -> None:

@@ -13,10 +13,10 @@ from pydantic import AliasChoices, Field, PositiveInt, model_validator
 
 from strop.durable import cache_folder, write_text
 from strop.errors import Outage, RunError
-from strop.services.http import Answer, Url, secret
+from strop.services.http import ServiceResponse, Url, secret
 from strop.settings import LocalPath
-from strop.tools.built_in.search import listing
-from strop.tools.functions import Functions
+from strop.tools.built_in.search import format_passages
+from strop.tools.functions import FunctionProvider
 from strop.tools.provider import Context, ToolSettings
 from strop.tools.result import Observation
 from strop.workers.code import UserCode
@@ -101,17 +101,17 @@ class WebSearchSettings(ToolSettings):
         return self
 
 
-class _Result(Answer):
+class _Result(ServiceResponse):
     title: str = ""
     url: str = Field(validation_alias=AliasChoices("url", "link"))
     text: str | None = Field(default="", validation_alias=AliasChoices("snippet", "content", "description"))
 
 
-class _Results(Answer):
+class _Results(ServiceResponse):
     results: list[_Result]
 
 
-class WebSearch(Functions):
+class WebSearch(FunctionProvider):
     """Answers a query from the cache, or else from the provider. The model is shown the docstring of `_search`."""
 
     def __init__(self, settings: WebSearchSettings, context: Context) -> None:
@@ -136,12 +136,12 @@ class WebSearch(Functions):
         path = self._cache / digest[:2] / f"{digest}.json"
         async with self._locks.setdefault(path, asyncio.Lock()):  # a group's episodes often ask the same at once
             with contextlib.suppress(OSError, ValueError, KeyError, TypeError):  # not cached, or damaged
-                return listing(json.loads(path.read_bytes())["results"])
+                return format_passages(json.loads(path.read_bytes())["results"])
             results = await self._ask(query)
             if results:  # an engine that is in trouble may answer with none
                 with contextlib.suppress(RunError):
                     await asyncio.to_thread(write_text, path, json.dumps({"query": query, "results": results}))
-        return listing(results)
+        return format_passages(results)
 
     async def _ask(self, query: str) -> list[str]:
         """Return the provider's results as passages, each with its title on the first line."""

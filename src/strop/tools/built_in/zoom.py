@@ -13,7 +13,7 @@ from strop.episodes.episode import Episode
 from strop.episodes.image_files import as_url, opened
 from strop.episodes.messages import images_of
 from strop.sandbox.sandbox import Sandbox
-from strop.tools.functions import Functions
+from strop.tools.functions import FunctionProvider
 from strop.tools.provider import Caller, Context, ToolSettings
 from strop.tools.result import Observation
 from strop.tools.schema import with_json_arguments
@@ -33,7 +33,7 @@ class ZoomSettings(ToolSettings):
     """
 
     is_service: ClassVar[bool] = True
-    idle_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
+    inapplicable_keys: ClassVar[set[str]] = {"in_process", "max_memory_mb"}
 
     padding: NonNegativeFloat = 0.0
     """How much is added on each side of the box, as a share of the image."""
@@ -43,7 +43,7 @@ class ZoomSettings(ToolSettings):
     """A crop is enlarged until its longer side has this many pixels. A very large one is shrunk to 2048."""
 
 
-class Zoom(Functions):
+class Zoom(FunctionProvider):
     """Offers the function `zoom` on an episode's images, which its own crops join as they are made."""
 
     def __init__(self, settings: ZoomSettings, context: Context) -> None:

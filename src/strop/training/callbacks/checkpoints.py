@@ -28,7 +28,7 @@ class SaveCheckpoints(Callback):
     async def on_end(self, failure: BaseException | None) -> None:
         if not failure:
             return
-        if not self.run.updater.is_midway and not isinstance(failure, Diverged):
+        if not self.run.updater.is_mid_update and not isinstance(failure, Diverged):
             with contextlib.suppress(RunError):  # the first failure is the one to report
                 await uninterrupted(self._save())
         if self._saved_step:

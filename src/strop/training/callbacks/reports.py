@@ -5,7 +5,7 @@ import contextlib
 from strop.config import recipe_files
 from strop.reporting.health import Health
 from strop.reporting.metrics import eval_names
-from strop.reporting.trackers import Tracked, tracking
+from strop.reporting.trackers import TrackedRun, tracking
 from strop.runs.folder import Metrics
 from strop.training.run import Callback, Run, StepResult
 
@@ -38,7 +38,7 @@ class SendToTrackers(Callback):
         super().__init__(run)
         recipe = run.plan.recipe
         first_step = run.step + 1 if run.step else 0
-        tracked = Tracked(run.folder.path, run.folder.info()["created"], recipe_files.as_plain(recipe), first_step)
+        tracked = TrackedRun(run.folder.path, run.folder.info()["created"], recipe_files.as_plain(recipe), first_step)
         self._stack = contextlib.ExitStack()
         self._track = self._stack.enter_context(tracking(recipe.trackers, tracked))
 

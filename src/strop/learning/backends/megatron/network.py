@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from strop.learning.outputs import Head
 from strop.learning.packing import MicroBatch
 from strop.learning.passes import replayed_routing
-from strop.models.attention.blocks import Blocks
+from strop.models.attention.blocks import BlockLayout
 from strop.models.attention.layout import Branch
 from strop.models.critic import ValueModel
 from strop.models.experts import Routing
@@ -32,7 +32,7 @@ Score = Callable[[Tensor, Head], Tensor | None]
 class _Pass:
     """What the layers must know of a pass. It travels as `attention_bias`, which Megatron hands down unchanged."""
 
-    layout: Blocks
+    layout: BlockLayout
     routing: Routing | None
     recompute: bool
 
@@ -108,7 +108,7 @@ class Network(GPTModel):  # type: ignore[misc]
         first_row = parallel_state.get_tensor_model_parallel_rank() % slices * (length // slices)
         local_rows = slice(first_row, first_row + length // slices)
         padding_branches = [Branch(np.arange(len(micro.ids), length), padding)] if padding else []
-        layout = Blocks([*micro.branches, *padding_branches], device)
+        layout = BlockLayout([*micro.branches, *padding_branches], device)
         routing = None
         if self._experts and micro.experts is not None:
             routing = replayed_routing(self._experts, micro.experts, length, local_rows, device)

@@ -4,9 +4,9 @@ import time
 from dataclasses import replace
 from typing import Protocol
 
-from strop.agents.rules import Rules
+from strop.agents.episode_limits import EpisodeLimits
 from strop.agents.transcript import Transcript, sampled_turn
-from strop.apis.exchange import Answer, ContextFull, Question
+from strop.apis.exchange import ContextFull, TurnRequest, TurnResult
 from strop.chat.chat import Chat
 from strop.episodes.episode import Episode
 from strop.episodes.messages import text_of
@@ -16,19 +16,19 @@ from strop.sampling.sampler import Generate, Generation, SamplingParams
 class TurnWriter(Protocol):
     """Generates one episode's turns for its `Policy`, and adds them to its token tree. A sampler or an API backs it."""
 
-    async def write(self, request: Question, limits: Rules, label: str) -> Answer:
+    async def write(self, request: TurnRequest, limits: EpisodeLimits, label: str) -> TurnResult:
         """Generate a turn, or raise ContextFull. The tree grows only if this returns.
 
         `label` goes into the ids of the turn's calls, and no other turn has the same one.
         """
         ...
 
-    def tokens(self, request: Question) -> int:
+    def tokens(self, request: TurnRequest) -> int:
         """Return the length of the context in which it would generate."""
         ...
 
 
-class TokenWriter:
+class SamplerTurnWriter:
     """The `TurnWriter` for a sampler. It works token-in, token-out: what was sampled is never encoded again."""
 
     def __init__(self, episode: Episode, chat: Chat, generate: Generate) -> None:
@@ -38,7 +38,7 @@ class TokenWriter:
         self._transcript = Transcript(episode, chat)
         self._prompt_tokens = 0  # the length of the first turn's context
 
-    async def write(self, request: Question, limits: Rules, label: str) -> Answer:
+    async def write(self, request: TurnRequest, limits: EpisodeLimits, label: str) -> TurnResult:
         started = time.monotonic()
         chat, tools = self._chat, request.tools
         chat.check_tools(tools)
@@ -63,22 +63,22 @@ class TokenWriter:
         segment = sampled_turn(leaf, turn, chat.codec.decode(turn.ids))
         segment = replace(segment, seconds=time.monotonic() - started)
         self._transcript.record(context, segment, [*request.messages, message], tools, turn.routes)
-        result = Answer(message, reply.said, len(ids), len(turn.ids), stopped_at=first_stop)
+        result = TurnResult(message, reply.said, len(ids), len(turn.ids), stopped_at=first_stop)
         if is_cut:
             return replace(result, cut_by="max_context" if max_tokens == room else "max_tokens")
         return result
 
-    def tokens(self, request: Question) -> int:
+    def tokens(self, request: TurnRequest) -> int:
         leaf, context = self._transcript.context(request.messages, request.tools)
         return len(self._episode.ids(leaf)) + len(context.ids)
 
-    def _refuse_huge_text(self, request: Question, max_context_tokens: int) -> None:
+    def _refuse_huge_text(self, request: TurnRequest, max_context_tokens: int) -> None:
         """Raise ContextFull for text that cannot fit whatever its tokens are. Megabytes take seconds to encode."""
         without_images = [message | {"content": text_of(message)} for message in request.messages]
         if len(str([without_images, request.tools])) > max_context_tokens * self._chat.codec.longest_token:
             raise ContextFull(max_context_tokens)
 
-    def _room_after(self, context_tokens: int, limits: Rules) -> int:
+    def _room_after(self, context_tokens: int, limits: EpisodeLimits) -> int:
         """Return how many tokens the episode's limits leave after a context, or raise ContextFull if it is none."""
         self._prompt_tokens = self._prompt_tokens or context_tokens
         max_length = limits.max_context_tokens
@@ -89,7 +89,7 @@ class TokenWriter:
         return max_length - context_tokens
 
     async def _sample(
-        self, ids: list[int], params: SamplingParams, request: Question, in_reasoning: bool
+        self, ids: list[int], params: SamplingParams, request: TurnRequest, in_reasoning: bool
     ) -> Generation:
         """Sample a turn, and go on past any stop string in its reasoning, where a call is only drafted."""
         turn = await self._generate(ids, params)

@@ -58,7 +58,7 @@ class SimulatedReplica:
         await asyncio.sleep(TURN_S)
         return Generation(sampled, (-1.0,) * len(sampled), (0,) * len(sampled), "length")
 
-    async def release(self, until_update=False):
+    async def release(self, until_weight_sync=False):
         return Usage()
 
     async def end_session(self, session):

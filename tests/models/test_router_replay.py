@@ -84,7 +84,7 @@ def test_a_turn_that_spans_an_update_keeps_the_route_of_each_version(name, famil
     async def update_in_a_turn(sampler):
         while not any(4 <= len(each.job.logprobs) < 8 for each in sampler._running):
             await asyncio.sleep(0)
-        await sampler.release(until_update=True)
+        await sampler.release(until_weight_sync=True)
         shake(model)
         await sampler.sync_weights(1)
 

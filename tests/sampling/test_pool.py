@@ -37,7 +37,7 @@ class Simulated:
     async def score(self, ids, start=1, top_k=0):
         return Scores([self.version * 1e-4], [], [])
 
-    async def release(self, until_update=False):
+    async def release(self, until_weight_sync=False):
         return Usage()
 
     async def check(self):
@@ -138,7 +138,7 @@ async def test_a_stop_string_across_two_chunks_ends_the_turn():
 @run
 async def test_a_newcomer_gets_the_current_weights_before_any_request_and_may_leave():
     async with pool_of("a") as (sampler, replicas):
-        await sampler.release(until_update=True)
+        await sampler.release(until_weight_sync=True)
         new = replicas["b"] = Simulated("b")
         await asyncio.sleep(0.1)
         await asyncio.gather(*(sampler.generate([n], SamplingParams(1)) for n in range(9)))
@@ -153,7 +153,7 @@ async def test_a_newcomer_gets_the_current_weights_before_any_request_and_may_le
 @run
 async def test_a_replica_beside_a_learner_is_spared_while_that_trains():
     async with pool_of("beside", "apart") as (sampler, replicas):
-        await sampler.release(until_update=True)
+        await sampler.release(until_weight_sync=True)
         await asyncio.gather(*(sampler.generate([n], SamplingParams(1)) for n in range(8)))
         await sampler.sync_weights(1)
         await asyncio.gather(*(sampler.generate([n], SamplingParams(1)) for n in range(10, 18)))

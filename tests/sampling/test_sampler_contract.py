@@ -36,7 +36,7 @@ async def sample(sampler, count=8, **params):
 
 
 async def learn(sampler, learner, turns, version):
-    await sampler.release(until_update=True)
+    await sampler.release(until_weight_sync=True)
     await learner.forward_backward(batch_of(turns), minimize_logprob)
     await learner.step(0.01)
     await sampler.sync_weights(version)

@@ -20,6 +20,8 @@ from strop.reporting.metrics import summarize_evaluation
 from strop.runs import checkpoints
 from strop.runs.export import export
 from strop.runs.folder import RunFolder
+from strop.training.callbacks import CALLBACKS
+from strop.training.run import Callback
 
 
 @pytest.mark.parametrize("device", tiny.DEVICES)
@@ -53,6 +55,16 @@ def test_an_epoch_trains_each_task_once_and_uneven_updates_work(recipe, capsys):
     assert {"reward/mean", "time/step_s", "logprob_gap/max", "tokens/computed"} <= metrics(run)[1].keys()
     assert metrics(run)[1]["tokens/computed"] < metrics(run)[1]["tokens/flat"]
     assert pyarrow.parquet.read_table(run / "episodes")["reward"].to_pylist() == [each.reward for each in episodes]
+
+
+def test_a_callbacks_metrics_are_stored_even_if_it_is_listed_last(recipe, monkeypatch):
+    class CountGroups(Callback):
+        def extra_metrics(self, result):
+            return {"groups": len(result.groups)}
+
+    monkeypatch.setattr("strop.api.CALLBACKS", [*CALLBACKS, CountGroups])
+    recipe["train"] = {"steps": 1, "tasks_per_step": 3}
+    assert metrics(strop.train(recipe))[1]["groups"] == 3
 
 
 def test_closures_work_from_a_notebook_and_from_a_thread(recipe, tmp_path):

@@ -1,11 +1,19 @@
 """Buckets, and the choice of a transport. tests/learning/test_conformance.py sends real weights from every learner."""
 
+import asyncio
+import re
+from pathlib import Path
+
 import pytest
 import torch
+from support import ranks
 
 import strop
 from strop.config.resolve import resolve
+from strop.learning.optimizer import Adam
+from strop.models.model import Model
 from strop.weight_sync.buckets import Manifest
+from strop.weight_sync.interface import TransportContext
 from strop.weight_sync.transports import TRANSPORTS, find_transport
 
 
@@ -41,3 +49,21 @@ def test_each_sampler_gets_the_transport_that_reaches_it():
 def test_a_transport_that_cannot_be_used_is_refused(recipe, sampler, error):
     with pytest.raises(ValueError, match=error):
         resolve(strop.Recipe.model_validate(recipe | {"sampler": sampler}))
+
+
+def test_the_manuals_example_transport_delivers_a_lora_adapter(model_folder, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "weight-sync.md").read_text(encoding="utf-8")
+    example = {}
+    exec(re.search(r"```python\n(.*?)```", page, re.S)[1], example)
+    model = {"path": model_folder(), "lora": {"rank": 2}}
+    learner = ranks.one_device(Model, model, None, {}, Adam())
+    trained = {name: tensor for name, tensor in learner.model.named_parameters().items() if tensor.requires_grad}
+    for tensor in trained.values():
+        torch.nn.init.normal_(tensor)
+    replica = ranks.Receiver(ranks.load(Model, model, None).named_parameters())
+    transport = example["DriverTransport"](learner, TransportContext(tmp_path, None))
+
+    asyncio.run(transport.prepare(3))
+    assert asyncio.run(transport.deliver([replica], 3)) == {}
+    assert trained and replica.version == 3
+    torch.testing.assert_close({name: replica.parameters[name] for name in trained}, trained, atol=0, rtol=0)

@@ -1,4 +1,8 @@
-"""The episode runner: it runs an agent on a task and grades the result. Training, evaluation and serving share it."""
+"""The episode runner: it runs an agent on a task and grades the result. Training, evaluation and serving share it.
+
+`training/rollout.py` calls it for each task. The default agent, which samples turns and runs their tool calls, is in
+`tool_loop.py`.
+"""
 
 import contextlib
 import copy
@@ -31,7 +35,12 @@ class GroupRunner(Protocol):
         ...
 
     async def group(
-        self, sampler: Generator, task: Task, samples: int, limits: EpisodeLimits, done: Callable[[], Any] = bool
+        self,
+        sampler: Generator,
+        task: Task,
+        samples: int,
+        limits: EpisodeLimits,
+        done: Callable[[], Any] | None = None,
     ) -> list[Episode]:
         """Return `samples` graded episodes of one task. `done` is called once for each episode that has ended."""
         ...
@@ -61,13 +70,14 @@ class Runner:
         task: Task,
         samples: int,
         limits: EpisodeLimits,
-        done: Callable[[], Any] = bool,
+        done: Callable[[], Any] | None = None,
     ) -> list[Episode]:
         async def roll_out(index: int) -> Episode:
             episode = new_episode(task)
             await self.play(sampler, episode, task, limits.reseeded(index))
             await self.grader.grade_episode(episode)
-            done()
+            if done:
+                done()
             return episode
 
         episodes = await together(map(roll_out, range(samples)))

@@ -1,4 +1,8 @@
-"""The whole objective of an update: the policy loss with its other terms, the critic's loss, and loss aggregation."""
+"""The whole objective of an update: the policy loss with its other terms, the critic's loss, and loss aggregation.
+
+The policy losses themselves, such as PPO's clipped one, are in `losses/`. `training/trained_model.py` divides each
+token's loss by `denominators`, and has the learner sum them.
+"""
 
 from collections import ChainMap
 from collections.abc import Sequence
@@ -38,7 +42,9 @@ def policy_objective(policy_loss: PolicyLoss, settings: AlgorithmSettings, kl_we
         assert settings.kl_estimator
         reported["kl"] = kl(tokens["raw_logprob"], tokens["reference_logprob"], settings.kl_estimator)
         loss = loss + kl_weight * reported["kl"]
-    return {"loss": loss, **reported, "drift": (logprob - tokens["old_logprob"]).abs()}
+    # How far this step's earlier updates have moved each token's log-probability.
+    reported["drift"] = (logprob - tokens["old_logprob"]).abs()
+    return {"loss": loss, **reported}
 
 
 def with_bypass(tokens: Tokens, settings: AlgorithmSettings) -> Tokens:

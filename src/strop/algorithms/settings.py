@@ -50,7 +50,7 @@ class CriticSettings(Settings):
     clip: PositiveFloat = 0.5
     """In the critic's loss, a value is clipped to this distance from its value at the start of the step."""
     warmup_steps: NonNegativeInt = 0
-    """In so many steps at the start of the run, only the critic learns."""
+    """In this many steps at the start of the run, only the critic learns."""
 
 
 class TeacherSettings(Settings):
@@ -90,7 +90,7 @@ class AlgorithmSettings(SettingsWithOldSpellings):
     parts: dict[str, float] = Field(default_factory=dict)
     """For `gdpo`, the parts of the reward and the weight of each, such as `{math: 1, short: 0.5}`."""
     refill_rounds: NonNegativeInt = 0
-    """Dynamic sampling, as in DAPO: up to so many times a step, zero-variance groups are dropped and new tasks take
+    """Dynamic sampling, as in DAPO: up to this many times a step, zero-variance groups are dropped and new tasks take
     their place. Dropped episodes are stored with the note `dropped`, and count towards the epoch."""
     overlong_penalty: NonNegativeFloat = 0.0
     """The most that DAPO's soft length penalty takes from a reward. It rises from 0 to this over the last
@@ -140,7 +140,7 @@ class AlgorithmSettings(SettingsWithOldSpellings):
     kl_target: PositiveFloat | None = None
     """If it is set, the KL's weight adapts after every step, so as to bring the measured KL towards this."""
     kl_horizon_episodes: PositiveInt = 10_000
-    """With `kl_target`, the KL's weight changes by at most 20% in so many episodes."""
+    """With `kl_target`, the KL's weight changes by at most 20% in this many episodes."""
 
     importance_sampling: Literal["auto", "none", "token", "sequence", "bypass"] = "auto"
     """The off-policy correction, also spelled `correction`: `token` weighs a token by its probability at the start of

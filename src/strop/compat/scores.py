@@ -12,7 +12,7 @@ from strop.errors import InputError
 from strop.rewards.built_in.math import math
 
 _TAIL_CHARS = 300
-"""The rules for GSM8K and DAPO look for the answer only in so many characters at the end."""
+"""The rules for GSM8K and DAPO look for the answer only in this many characters at the end."""
 _NO_PUNCTUATION = str.maketrans("", "", string.punctuation)
 _MATH_REPLACEMENTS = [("\n", ""), ("\\!", ""), ("\\\\", "\\"), ("tfrac", "frac"), ("dfrac", "frac")]
 _MATH_REPLACEMENTS += [(removed, "") for removed in ("\\left", "\\right", "^{\\circ}", "^\\circ", "\\$")]

@@ -22,7 +22,7 @@ class ClusterSettings(Settings):
     samplers: NonNegativeInt = 0
     """The number of sampler replicas that have GPUs of their own."""
     min_samplers: PositiveInt | None = None
-    """The run starts once it has so many of the `samplers`, and takes the others when the cluster has room for them.
+    """The run starts once it has this many of the `samplers`, and takes the others when the cluster has room for them.
     If it is not set, the run waits for all."""
     colocate: bool | None = None
     """Whether each learner's GPU also has a sampler replica, which rests while the learner trains; an embedded one

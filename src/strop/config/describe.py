@@ -129,7 +129,8 @@ def _step(plan: Plan) -> str:
 def _run(plan: Plan) -> str:
     train, rows = plan.recipe.train, len(plan.train_tasks.all)
     tasks = train.tasks_left(rows)
-    return f"{math.ceil(tasks / train.tasks_per_step):,} steps, {tasks / rows:.2f} epochs, into {plan.recipe.output}"
+    steps = math.ceil(tasks / train.tasks_per_step)
+    return f"{steps:,} {'step' if steps == 1 else 'steps'}, {tasks / rows:.2f} epochs, into {plan.recipe.output}"
 
 
 def _sampler(plan: Plan) -> str | None:

@@ -13,8 +13,8 @@ import torch
 from strop.config.cluster import ClusterSettings
 from strop.config.recipe import Recipe
 from strop.errors import InputError
+from strop.learning.backend import Job
 from strop.learning.passes import micro_batch_sizes, recomputes
-from strop.learning.rank import Job
 from strop.learning.registry import find_backend
 from strop.models.memory.budget import MemoryBudget
 from strop.models.memory.cards import Card
@@ -209,7 +209,7 @@ class MemoryPlan:
             cluster = recipe.cluster or ClusterSettings()
             for ranks in _RANK_COUNTS:
                 if self._fits_with(cluster=cluster.model_copy(update={"learners": ranks})):
-                    yield f"cluster.learners={ranks}, on so many of these GPUs"
+                    yield f"cluster.learners={ranks}, on that many of these GPUs"
                     break
 
     def _fits_with(self, **sections: Any) -> bool:

@@ -19,7 +19,7 @@ from strop.config.splits import fair_sample, load_split
 from strop.config.teachers import Teachers, find_teachers
 from strop.data.tasks import DataSettings, Tasks
 from strop.errors import InputError
-from strop.learning.rank import Job
+from strop.learning.backend import Job
 from strop.learning.registry import find_backend
 from strop.models.hardware import choose_device
 from strop.models.loading import files

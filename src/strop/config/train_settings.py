@@ -32,7 +32,7 @@ class TrainSettings(Settings):
     learning_rate: NonNegativeFloat = 1e-6
     """The learning rate of AdamW, once the warm-up is over."""
     warmup_steps: NonNegativeInt = 0
-    """Over so many steps at the start, the learning rate rises linearly."""
+    """Over this many steps at the start, the learning rate rises linearly."""
     schedule: Literal["constant", "linear", "cosine"] = "constant"
     """What the learning rate does after the warm-up. `linear` and `cosine` lower it towards zero at the run's end."""
     weight_decay: NonNegativeFloat = 0.0
@@ -45,7 +45,7 @@ class TrainSettings(Settings):
     """The largest sampler-learner (training-inference) mismatch: a larger mean difference between their
     log-probabilities stops the run. If it is not set, it is 0.001 in fp32 and 0.1 in bf16."""
     checkpoint_every_steps: PositiveInt = 10
-    """A checkpoint is written after every so many steps, and at the end of the run."""
+    """A checkpoint is written after each interval of this many steps, and at the end of the run."""
     keep_checkpoints: PositiveInt = 2
     """How many of the newest checkpoints are kept."""
 
@@ -56,7 +56,7 @@ class TrainSettings(Settings):
         return self
 
     def tasks_left(self, rows: int, step: int = 0, position: int = 0) -> int:
-        """Return how many tasks a run on so many rows still trains on, if `step` steps have used `position` tasks."""
+        """Return how many tasks a run on this many rows still trains on, if `step` steps have used `position` tasks."""
         if self.steps:
             return max(self.steps - step, 0) * self.tasks_per_step
         total = math.ceil(round((self.epochs or 1) * rows, 6))  # unrounded, 1.1 epochs of 100 rows would be 111 tasks
@@ -75,7 +75,7 @@ class EvalSettings(Settings):
     """How the model is evaluated on `data.eval`. If that is set, training evaluates at step 0 and at the end."""
 
     every_steps: PositiveInt | None = None
-    """Training also evaluates after every so many steps."""
+    """Training also evaluates after each interval of this many steps."""
     samples_per_task: PositiveInt = 1
     """How many episodes are played for each task. Several give pass@k for k = 1, 2, 4 and so on."""
     temperature: NonNegativeFloat | None = None
@@ -83,9 +83,9 @@ class EvalSettings(Settings):
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Tokens are sampled from the likeliest ones whose probabilities add up to this."""
     top_k: NonNegativeInt = 0
-    """Tokens are sampled from so many of the likeliest ones, and 0 means from all."""
+    """Tokens are sampled from this many of the likeliest ones, and 0 means from all."""
     max_tasks: PositiveInt | None = None
-    """Evaluates on a random sample of so many tasks instead of on all. The sample is the same for every seed."""
+    """Evaluates on a random sample of this many tasks instead of on all. The sample is the same for every seed."""
     pass_reward: float = 1.0
     """The reward from which an episode counts as a pass."""
     endpoint: EndpointSettings | None = None

@@ -96,7 +96,7 @@ class Tasks:
         self,
         settings: DataSettings,
         split: Literal["train", "eval"],
-        accept: Callable[[Task], bool] = bool,
+        accept: Callable[[Task], bool] = lambda task: True,
         parse: Callable[[dict[str, Any], str, DataSettings, Path], Task] | None = None,
         read: Callable[[SourceSettings, str], Rows] = rows,
     ) -> None:

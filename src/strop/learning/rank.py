@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from strop.errors import InputError
-from strop.learning.backend import Backend, Job, RankContext
+from strop.learning.backend import Backend, RankContext
 from strop.learning.gathering import Gathering, write_on_first_rank
 from strop.learning.learner import Batch, LearnerSettings, Loss, Output
 from strop.learning.optimizer import MOMENTS, Adam
@@ -27,8 +27,6 @@ from strop.models.fast_paths.trials import prove
 from strop.models.loading.writing import write_parts
 from strop.models.model import Model
 from strop.weight_sync.interface import WeightStream
-
-__all__ = ["Job", "Rank", "RankInfo"]
 
 T = TypeVar("T")
 

@@ -82,7 +82,7 @@ class Display(logging.Handler):
         self._last_step = last_step
 
     def begin(self, phase: str, episodes: int = 0) -> None:
-        """Name what is being done, with a progress bar if it waits for so many episodes."""
+        """Name what is being done, with a progress bar if it waits for this many episodes."""
         self._phase = phase
         self._episodes_done = 0
         self._episodes_total = episodes

@@ -184,10 +184,10 @@ class Sampler(Generator, Protocol):
         """Sample with the learner's present weights from now on, and mark new tokens with this weight version."""
         ...
 
-    async def release(self, until_update: bool = False) -> Usage:
+    async def release(self, until_weight_sync: bool = False) -> Usage:
         """Free the KV cache, so that the learner has its memory, and return the usage since the last call.
 
-        `until_update` says that the learner is about to change the weights. A sampler that shares them then waits for
-        `sync_weights`.
+        `until_weight_sync` says that the learner is about to change the weights. A sampler that shares them then
+        waits for `sync_weights`.
         """
         ...

@@ -43,7 +43,7 @@ class ToolServerSettings(Settings):
     """The most episodes that are open at once, and fewer if the tools have fewer workspaces or instances. Further ones
     get the status 429."""
     expire_after_s: PositiveFloat = 1800.0
-    """An episode that is idle for so many seconds is closed. A later call on it is an outage, never a fresh start."""
+    """An episode that is idle for this many seconds is closed. A later call on it is an outage, never a fresh start."""
 
 
 class _GetObservation(BaseModel):
@@ -124,7 +124,7 @@ class ToolServer:
 
     @contextlib.contextmanager
     def _admitted(self, calls: int, episodes: int = 0) -> Iterator[None]:
-        """Hold places in the queue for a request with so many calls and new episodes, or refuse it.
+        """Hold places in the queue for a request with this many calls and new episodes, or refuse it.
 
         All of a request is admitted or none of it, so that its caller can simply send it again. An empty queue admits
         any number of calls, or a large batch would never get in.

@@ -85,7 +85,7 @@ class Loop:
         run = self._run
         for callback in run.callbacks:
             await callback.on_update_begin()
-        sampler_usage = await run.sampler.release(until_update=True)  # the learner gets the KV cache's memory
+        sampler_usage = await run.sampler.release(until_weight_sync=True)  # the learner gets the KV cache's memory
         rollout_memory = await run.updater.peak_memory()
         sampled = time.perf_counter()
         step = run.step + 1

@@ -37,11 +37,11 @@ class Run:
 
     @property
     def last_step(self) -> int:
-        """In a run of so many epochs, it comes sooner with every task that dynamic sampling drops."""
+        """With `train.epochs`, it comes sooner with every task that dynamic sampling drops."""
         return self.step + math.ceil(self.tasks_left() / self.plan.recipe.train.tasks_per_step)
 
     def tasks_left(self, dropped: int = 0) -> int:
-        """Return how many more tasks the run trains on, if the present step drops so many."""
+        """Return how many more tasks the run trains on, if the present step drops `dropped` of them."""
         rows = len(self.plan.train_tasks.all)
         return self.plan.recipe.train.tasks_left(rows, self.step, self.progress.position + dropped)
 
@@ -55,8 +55,8 @@ class StepResult:
     dropped: Groups
     """The zero-variance groups that dynamic sampling left out."""
     metrics: Metrics
-    """At first the update's own. The callback `RecordMetrics` makes them the step's whole line of metrics.jsonl, so
-    what a callback before it adds is stored and tracked."""
+    """The update's own, until `RecordMetrics` makes them the step's whole line of metrics.jsonl. Other callbacks only
+    read them, and add theirs through `Callback.extra_metrics`."""
     sampler_usage: Usage
     rollout_memory: dict[str, int]
     """The peaks while it sampled, in bytes."""
@@ -83,16 +83,20 @@ class Callback:
         """The sampler has the weights of `run.step`. This comes before the first step and after every step."""
 
     async def on_rollout_begin(self, tasks: int) -> None:
-        """The loop begins to wait for the groups of so many tasks."""
+        """The loop begins to wait for the groups of this many tasks."""
 
     async def on_update_begin(self) -> None:
         """A step's groups are there, and the learner is about to train on them."""
+
+    def extra_metrics(self, result: StepResult) -> Metrics:
+        """Return metrics to store and track with this step's, wherever the callback stands in the list."""
+        return {}
 
     async def on_step(self, result: StepResult) -> None:
         """A step is done, and `run.step` counts it. The sampler is paused until the next weight sync."""
 
     async def on_eval(self, metrics: Metrics) -> None:
-        """The weights of `run.step` have been evaluated. The metrics' names lack their `eval/`."""
+        """The weights of `run.step` have been evaluated. The metrics' names lack their `eval/`. Only read them."""
 
     async def on_checkpoint(self, path: Path) -> None:
         """The checkpoint of `run.step` is complete, in this folder."""

@@ -35,7 +35,10 @@ class WeightStream(Protocol):
         ...
 
     def manifest(self) -> Manifest:
-        """Return the tensors' names and sizes, from which a receiver can work out the layout of every bucket."""
+        """Return the tensors' names and sizes, from which a receiver can work out the layout of every bucket.
+
+        The names, here and in `buckets`, are those of a replica's `Parameters`.
+        """
         ...
 
     def buckets(self, on_every_rank: bool = False) -> Iterator[Bucket]:
@@ -43,7 +46,10 @@ class WeightStream(Protocol):
         ...
 
     def write_folder(self, folder: Path, untie_head: bool = False) -> None:
-        """Have rank 0 write a Hugging Face model or adapter folder. `untie_head` writes a tied head as a copy."""
+        """Have rank 0 write a Hugging Face model or adapter folder. `untie_head` writes a tied head as a copy.
+
+        The files have the names that transformers and PEFT load, which need not be those of a replica's `Parameters`.
+        """
         ...
 
 

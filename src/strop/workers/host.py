@@ -63,7 +63,8 @@ class Job:
     prepare: Callable[[Callable[..., Any]], Callable[..., Any]] | None = None
     """Wraps the function before it is called."""
     finish: Callable[[Any], Any] = bool
-    """Turns the result into something small and plain, before it leaves the worker."""
+    """Turns the result into something small and plain, before it leaves the worker. The default is for results
+    that nobody reads, and which may not be picklable."""
 
 
 class JobRunner:

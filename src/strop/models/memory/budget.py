@@ -12,9 +12,9 @@ from strop.models.memory.footprint import Footprint
 MAX_DECODE_ROWS = 1024
 """The most sequences that one CUDA graph decodes."""
 SAMPLING_HEAD_ROWS = 256
-"""The sampler makes logits for so many rows at a time."""
+"""The sampler makes logits for this many rows at a time."""
 MAX_BLOCK_ROWS = 1024
-"""Plain attention on an accelerator makes a mask for so many rows at a time."""
+"""Plain attention on an accelerator makes a mask for this many rows at a time."""
 
 _SAMPLING_BYTES_PER_LOGIT = 40  # with top-p: the logits, their sorted copy with its ids, and the sums
 _TRAINING_BYTES_PER_LOGIT = 28  # with an entropy term: the logits, and several fp32 copies and gradients
@@ -123,7 +123,7 @@ class MemoryBudget:
 
     @property
     def head_rows(self) -> int:
-        """The learner makes logits for so many rows at a time. On an accelerator they get a fifth of the room."""
+        """The learner makes logits for this many rows at a time. On an accelerator they get a fifth of the room."""
         if self.card.is_cpu:
             logits = 2**24
         else:

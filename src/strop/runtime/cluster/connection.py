@@ -37,7 +37,7 @@ class Connection:
         self._is_ours = False
 
     def open(self, counts: Mapping[Role, int]) -> None:
-        """Connect, and check that there is room for so many workers. It fails at once where waiting cannot help."""
+        """Connect, and check that there is room for this many workers. It fails at once where waiting cannot help."""
         settings = self._settings
         if not ray.is_initialized():
             self._connect(sum(counts.values()) * settings.cpus_per_worker + settings.samplers)

@@ -169,7 +169,7 @@ class RemoteRunner:
         await together(map(tell, list(self._balancer.alive.values())))
 
     async def group(
-        self, sampler: Generator, task: Task, samples: int, limits: EpisodeLimits, done: Callable[[], Any] = bool
+        self, sampler: Generator, task: Task, samples: int, limits: EpisodeLimits, done: Callable[[], Any] | None = None
     ) -> list[Episode]:
         async def play(remote: RemoteHost) -> tuple[list[Episode], Any]:
             return await remote.worker.run_and_store(remote.host.bind(EpisodeHost.play_group, task, samples, limits))
@@ -179,7 +179,8 @@ class RemoteRunner:
             for index, segment in enumerate(episode.segments):
                 ids: Any = StoredIds(reference, segment.ids)
                 episode.segments[index] = replace(segment, ids=ids)
-            done()
+            if done:
+                done()
         return episodes
 
 

@@ -46,8 +46,8 @@ class EmbeddedReplica:
     async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
         return await self._sampler.score(ids, start, top_k)
 
-    async def release(self, until_update: bool = False) -> Usage:
-        return await self._sampler.release(until_update) if self.shares_device else self._sampler.usage()
+    async def release(self, until_weight_sync: bool = False) -> Usage:
+        return await self._sampler.release(until_weight_sync) if self.shares_device else self._sampler.usage()
 
     async def pause(self) -> None:
         await self._sampler.pause()
@@ -92,8 +92,8 @@ class RemoteReplica(Generic[Hosted]):
     async def score(self, ids: Sequence[int], start: int = 1, top_k: int = 0) -> Scores:
         return await self.remote.call(Replica.score, ids, start, top_k)
 
-    async def release(self, until_update: bool = False) -> Usage:
-        return await self.remote.call(Replica.release, until_update)
+    async def release(self, until_weight_sync: bool = False) -> Usage:
+        return await self.remote.call(Replica.release, until_weight_sync)
 
     async def check(self) -> None:
         await self.worker.check()

@@ -98,10 +98,10 @@ class EmbeddedSampler:
         self._restart(version)
         self._resume()
 
-    async def release(self, until_update: bool = False) -> Usage:
+    async def release(self, until_weight_sync: bool = False) -> Usage:
         await self.pause()
         self._restart(self._engine.version)
-        if not until_update:
+        if not until_weight_sync:
             self._resume()
         return self.usage()
 

@@ -85,16 +85,16 @@ class Pool(Router):
                 return await self._start()
             await self._update_and_admit([*self._admitted.values(), *self._pending.values()])
 
-    async def release(self, until_update: bool = False) -> Usage:
+    async def release(self, until_weight_sync: bool = False) -> Usage:
         async def release_one(replica: Replica) -> Usage:
             try:
-                return await replica.release(until_update and replica.shares_device)
+                return await replica.release(until_weight_sync and replica.shares_device)
             except Outage as outage:
                 self.lose(replica.name, str(outage))
                 return Usage()
 
         async with self._lock:
-            if until_update:
+            if until_weight_sync:
                 self._version = None
                 await self._publish()
             usages = await together(map(release_one, list(self._admitted.values()))) or [Usage()]

@@ -40,7 +40,7 @@ class Replica(Protocol):
         """As `Sampler.score`."""
         ...
 
-    async def release(self, until_update: bool = False) -> Usage:
+    async def release(self, until_weight_sync: bool = False) -> Usage:
         """As `Sampler.release`."""
         ...
 

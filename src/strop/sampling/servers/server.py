@@ -256,8 +256,8 @@ class Server(abc.ABC):
         self._version = version
         self._accepting.set()
 
-    async def release(self, until_update: bool = False) -> Usage:
-        if until_update and not self._is_asleep:
+    async def release(self, until_weight_sync: bool = False) -> Usage:
+        if until_weight_sync and not self._is_asleep:
             await self._drain()
             await self._sleep()
             self._is_asleep = True

@@ -22,7 +22,7 @@ from strop.runs import episodes
 from strop.runs.episodes import Split
 
 _PREVIEW_CHARS = 200
-_CODEC = pa.TokenCodec("zstd", 1)
+_CODEC = pa.Codec("zstd", 1)
 SCHEMA = pa.schema(
     {
         **dict.fromkeys(("step", "row", "group", "turns", "tokens", "forks"), pa.int64()),

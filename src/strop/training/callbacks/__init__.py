@@ -8,7 +8,6 @@ from strop.training.run import Callback
 
 CALLBACKS: list[type[Callback]] = [
     StoreEpisodes,
-    # A callback that adds metrics to a step goes here, before they are recorded.
     RecordMetrics,
     ShowProgress,
     SendToTrackers,

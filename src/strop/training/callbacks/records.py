@@ -34,5 +34,7 @@ class RecordMetrics(Callback):
             peak=run.peak_flops,
         )
         line |= summarize_memory(result.rollout_memory, await run.updater.peak_memory())
+        for callback in run.callbacks:
+            line |= callback.extra_metrics(result)
         run.folder.append_metrics(line)
         result.metrics = line

@@ -379,8 +379,8 @@ def test_a_model_trains_on_exactly_what_it_sampled_for_an_sdk(recipe, monkeypatc
                 reply = await client.messages.create(model="claude", max_tokens=6, messages=messages)
                 messages += [{"role": "assistant", "content": reply.content}, {"role": "user", "content": "Again."}]
 
-    async def watched(self, ids, params, claim=None):
-        sampled.append([*ids, *(turn := await generate(self, ids, params, claim)).ids])
+    async def watched(self, ids, params, reservation=None):
+        sampled.append([*ids, *(turn := await generate(self, ids, params, reservation)).ids])
         return turn
 
     sampled, generate = [], EmbeddedSampler.generate

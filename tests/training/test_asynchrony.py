@@ -141,9 +141,9 @@ def test_calls_go_on_while_a_checkpoint_is_written(recipe, monkeypatch):
 def test_a_sampler_that_is_not_the_policy_is_caught_when_every_token_is_stale(recipe, monkeypatch):
     real = EmbeddedSampler.generate
 
-    async def at_another_temperature(self, ids, params, claim=None):  # simulated
-        own = params if claim else type(params)(params.max_tokens, temperature=3.0)
-        return await real(self, ids, own, claim)
+    async def at_another_temperature(self, ids, params, reservation=None):  # simulated
+        own = params if reservation else type(params)(params.max_tokens, temperature=3.0)
+        return await real(self, ids, own, reservation)
 
     monkeypatch.setattr(EmbeddedSampler, "generate", at_another_temperature)
     recipe["rollout"] |= {"max_lag": 1, "ignore_eos": True}

@@ -32,7 +32,7 @@ class Descending(SingleDeviceLearner):
     """Plain gradient descent, since Adam would blow rounding up. It keeps each update's gradient."""
 
     async def step(self, learning_rate):
-        weights = [each for each in self._model.masters if each.grad is not None]
+        weights = [each for each in self.model.masters if each.grad is not None]
         self.gradients.append(torch.cat([torch.zeros(0), *(each.grad.flatten() for each in weights)]))
         for each in weights:
             each.data -= learning_rate * each.grad / self.gradients[-1].norm()

@@ -8,6 +8,7 @@ from support.servers import closed_port, completion, simulated, tool_server
 
 from strop import Episode, Recipe
 from strop.errors import InputError
+from strop.rewards.built_in import with_later_keys
 from strop.rewards.built_in.sql_match import sql_match
 from strop.rewards.built_in.text_match import exact_match, token_f1
 from strop.runtime.check import check
@@ -201,6 +202,109 @@ def test_token_f1_and_squads_exact_match():
     assert exact_match("the", "A", "squad")["score"] == 0
 
 
+def test_multilingual_words_and_punctuation():
+    def f1(reply, gold):
+        return [token_f1(reply, gold, normalize)["score"] for normalize in ("squad", "multilingual")]
+
+    assert f1("长江三角洲地区", "长江三角洲") == [0, pytest.approx(10 / 12)]
+    assert f1("长江三角洲。", "长江三角洲") == f1("O\u2019Neill", "O'Neill") == [0, 1]
+    assert f1("黄河", "长江") == f1("。", "!") == [0, 0]
+
+
+def test_a_texts_font_and_a_tables_float_do_not_count():
+    assert [exact_match(r"\boxed{\text{Yes}}", gold)["score"] for gold in ("Yes", "No")] == [1, 0]
+    assert exact_match(r"\boxed{\textbf{C}}", "C")["score"] == exact_match("18", 18.0)["score"] == 1
+
+
+def test_ordered_sql_counts_the_order_only_where_the_gold_query_sets_one(tmp_path):
+    database = pets(tmp_path)
+    by_name, reply = "SELECT name, age FROM pets order by name", "SELECT age, name FROM pets ORDER BY name"
+
+    def score(gold, reply, ordered=True):
+        return sql_match(reply, gold, database, 5, ordered)["score"]
+
+    assert [score(by_name, reply), score(by_name, f"{reply} DESC"), score(by_name, f"{reply} DESC", False)] == [1, 0, 1]
+    assert score(f"SELECT * FROM ({by_name})", f"{reply} DESC") == 1
+
+
+def test_a_tolerance_allows_for_rounding_in_decimals_only(bubblewrap):
+    tolerant = {"use": "code_tests", "tolerance": 1e-6}
+    row = {"tests": {"inputs": [""], "outputs": ["0.500000 10000000"]}}
+    replies = [
+        f"print({printed})" for printed in ("0.5, 10**7", "0.5001, 10**7", "0.5, 10**7 + 1", "'nan', 10**7", "0.5")
+    ]
+    assert scores(tolerant, row, *replies) == [1, 0, 0, 0, 0]
+    assert scores("code_tests", row, replies[0]) == [0]
+    row = {"tests": {"fn_name": "f", "inputs": [[]], "outputs": [[0.3, 1]]}}
+    assert scores(tolerant, row, "f = lambda: [0.1 + 0.2, 1]", "f = lambda: [0.31, 1]") == [1, 0]
+    assert scores("code_tests", row, "f = lambda: [0.1 + 0.2, 1]", "f = lambda: [0.3, 1]") == [0, 1]
+
+
+def test_a_block_that_only_shows_the_codes_use_is_not_the_solution(bubblewrap):
+    def reply(*blocks):
+        return "\n".join(f"```python\n{block}\n```" for block in blocks)
+
+    right, wrong = "def double(x):\n    return 2 * x", "def double(x):\n    return 4"
+    replies = [
+        reply(right, "y = double(2)\nprint(y)", "4"),
+        reply(wrong, "double = (2.0).__mul__"),
+        reply(right, wrong),
+    ]
+    assert scores("code_tests", {"tests": ASSERTS}, *replies) == [1, 1, 0]
+    row = {"tests": {"inputs": ["2"], "outputs": ["4"]}}
+    assert scores("code_tests", row, reply(wrong, "print(2 * int(input()))  # no double")) == [1]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"tests": {"fn_name": "merge", "inputs": ['[1, 1]\n"a"'], "outputs": ['["a", 2]']}},
+        {"tests": "def check(f):\n    assert f([1, 1], 'a') == ['a', 2]", "entry_point": "merge "},
+        {"tests": "def check(f):\n    assert f(nums=[1, 1], name='a') == ['a', 2]", "entry_point": "Solution().merge"},
+    ],
+)
+def test_leetcodes_rows_and_solutions(row, bubblewrap):
+    right = "class Solution:\n    def merge(self, nums: List[int], name: str):\n        return [name, Counter(nums)[1]]"
+    replies = [right, f"from __future__ import annotations\n{right}", right.replace("[1]", "[2]")]
+    assert scores("code_tests", row, *replies) == [1, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("reward", "key", "row", "other_row"),
+    [
+        ("math", {"lenient": True}, {"answer": "40\\%"}, {"answer": "1,000"}),
+        ("math", {"lenient": True}, {"answer": "2, 9"}, {"answer": "(2, 9)"}),
+        ("token_f1", {"normalize": "multilingual"}, {"answer": "长江"}, {"answer": "Straße, café"}),
+        ("sql_match", {"ordered": True}, {"answer": "SELECT 1 ORDER BY 1"}, {"answer": "SELECT 'order by'"}),
+        (
+            "code_tests",
+            {"tolerance": 1e-6},
+            {"tests": {"inputs": [""], "outputs": ["0.5"]}},
+            {"tests": {"inputs": ["0.5"], "outputs": ["5"]}},
+        ),
+    ],
+)
+def test_a_key_is_suggested_where_the_data_calls_for_it(reward, key, row, other_row):
+    without, with_key = grader_for(reward, {"use": reward, **key}).rewards
+    assert f"`{next(iter(key))}: " in without.advice(row)
+    assert without.advice(other_row) is with_key.advice(row) is None
+
+
+def test_check_warns_of_a_gold_answer_that_passes_only_as_written_and_suggests_keys(recipe, tmp_path, capsys):
+    rows = [{"prompt": "Which?", "answer": answer} for answer in (r"\unknown{a} + \unknown{b}", "40%", "x + 1")]
+    (tmp_path / "odd.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    check(Recipe.model_validate(recipe | {"reward": "math", "data": {"train": str(tmp_path / "odd.jsonl")}}))
+    said = " ".join(capsys.readouterr().err.split())
+    assert "written in another way on 1 of 3 rows, such as odd.jsonl line 1" in said
+    assert "such as odd.jsonl line 2: the gold answer is a percentage. `lenient: true`" in said
+
+
+def test_an_identity_from_before_a_key_existed_has_that_keys_default():
+    stored = {"use": "math", "weight": 1, "per": "episode", "answer_field": "answer"}
+    strict, lenient = grader_for("math", {"use": "math", "lenient": True}).rewards
+    assert strict.identity() == with_later_keys(stored) != lenient.identity()
+
+
 def test_terms_for_format_length_and_tools():
     def reward(*replies, required=False):
         terms = [
@@ -235,7 +339,7 @@ def test_the_identities_that_runs_have_stored_stay_the_same():
     rubric = "Judge whether the reply answers the question correctly."
     assert [reward.identity() for reward in grader.rewards] == [
         with_gold | {"use": "exact_match", "normalize": "plain"},
-        with_gold | {"use": "sql_match", "database_field": "database"},
+        with_gold | {"use": "sql_match", "database_field": "database", "ordered": False},
         common | {"use": "length", "free_tokens": 0, "max_tokens": 5},
         with_gold | {"use": "judge", "model": "m", "temperature": 0, "max_tokens": 1024, "rubric": rubric},
         common | {"use": "curiosity (code 51a3856fe132)", "per": "group"},

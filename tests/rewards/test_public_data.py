@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,8 @@ from support.scripted import graded, toolbox_for, use
 from strop import Episode
 from strop.data.sources import read
 from strop.recipes import humaneval, spider
+from strop.rewards.built_in.answers import accepted_answers
+from strop.rewards.built_in.maths.styles import restyled
 
 DATA = Path(os.environ.get("PUBLIC_DATA") or Path(__file__).parents[3] / "shared/data")
 
@@ -45,6 +48,34 @@ def test_worked_solutions_pass_math_on_their_own_rows_only(file, solution):
     assert share(f"{file}, own rows", passes("math", rows, [row[solution] for row in rows])) >= 0.99
     others = moved(rows, lambda row: row["answer"].rpartition("####")[2])
     assert share(f"{file}, other rows", passes("math", others, [row[solution] for row in rows])) <= 0.01
+
+
+def with_a_digit_changed(answer):
+    """Return the answer with its first digit raised by one, and with its last."""
+    digits = list(re.finditer(r"\d", answer))
+    ends = digits[:1] + digits[-1:]
+    return {f"{answer[: digit.start()]}{(int(digit[0]) + 1) % 10}{answer[digit.end() :]}" for digit in ends}
+
+
+@pytest.mark.parametrize(
+    ("file", "field"),
+    [("math500/test500.jsonl", "answer"), ("minerva/test.jsonl", "solution"), ("aime24/test.jsonl", "answer")],
+)
+def test_restyled_gold_answers_pass_math_and_changed_ones_fail(file, field):
+    golds = [accepted_answers(row[field])[0] for row in read(str(DATA / file))]
+
+    def passing(what, rewrite, wanted):
+        pairs = [(gold, answer) for gold in golds for answer in rewrite(gold)]
+        scores = passes("math", [{"answer": gold} for gold, _ in pairs], [f"\\boxed{{{text}}}" for _, text in pairs])
+        for (gold, answer), score in zip(pairs, scores, strict=True):
+            if score != wanted:
+                print(f"{gold}  |  {answer}")
+        return share(f"{file}, {what}", scores)
+
+    assert passing("restyled", restyled, 1) >= 0.99
+    # Braces defeat the comparison as text, so every gold answer has to be understood.
+    assert passing("in braces", lambda gold: [f"{{{gold}}}"], 1) >= 0.95
+    assert passing("changed", with_a_digit_changed, 0) < 0.01
 
 
 def test_humanevals_solutions_pass_and_its_stubs_fail(bubblewrap):

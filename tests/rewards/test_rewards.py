@@ -6,56 +6,12 @@ from support.scripted import chat_for, graded, hermes, play
 
 from strop import Episode, Outage
 from strop.errors import RewardError
-from strop.rewards.built_in.math import math
 from strop.rewards.built_in.text_match import exact_match
 from strop.workers.code import find
 
 
 def grade(rewards, replies, answer="18"):
     return graded(rewards, [Episode({"answer": answer}, reply=reply, origin="train.jsonl line 3") for reply in replies])
-
-
-@pytest.mark.parametrize(
-    ("reply", "gold"),
-    [
-        ("So she makes $1,080.00.", "She sells 9 * 120 = <<9*120=1080>>1080\n#### 1,080"),
-        ("#### 18\n" + "More talk about 7 things. " * 100, 18),
-        ("\\boxed{\\frac{1}{2}} for 3 reasons", "0.5"),
-        ("\\boxed{2\\sqrt{2}}", "\\sqrt{8}"),
-        ("\\boxed{x^2 - 1}", "(x-1)(x+1)"),
-        ("\\boxed{\\{2, 1\\}}", "\\{1,2\\}"),
-        ("<answer>18 dollars</answer>", "18"),
-        ("It is -3", ["3", "-3"]),
-        ("#### Step 2: add\nSo it is 18", "18"),
-        ("#### Final Answer\n18", "18"),
-        ("\\boxed{5} or was it \\boxed{7", "5"),
-    ],
-)
-def test_math_accepts_the_same_answer_in_other_words(reply, gold):
-    assert math(reply, gold)["score"] == 1
-
-
-@pytest.mark.parametrize(
-    ("reply", "gold"),
-    [
-        ("\\boxed{0.333333}", "\\frac{1}{3}"),
-        ("\\boxed{3.1415926536}", "\\pi"),
-        ("\\boxed{\\frac{1}{2^{99}}}", "\\frac{1}{2^{98}}"),
-        ("\\boxed{0.0000001}", "0.0000002"),
-        ("12345678901234567891", "12345678901234567890"),
-        ("\\boxed{9\\%}", "9"),
-        ("\\boxed{(2, 1)}", "(1, 2)"),
-        ("\\boxed{[0, 1)}", "[0, 1]"),
-        ("#### 18 or 19", "18"),
-        ("#### 18 million", "18"),
-        ("\\boxed{18} no, \\boxed{19}", "18"),
-        ("It is -18", "18"),
-        ("\\boxed{5 km}", "5 cm"),
-        ("", "0"),
-    ],
-)
-def test_math_never_passes_a_different_answer(reply, gold):
-    assert math(reply, gold)["score"] == 0
 
 
 def test_exact_match():
@@ -87,7 +43,7 @@ def test_a_stuck_grader_is_killed_and_counted_and_the_rest_are_scored():
 def test_rewards_are_weighted_and_their_parts_named():
     def length(episode):
         signal.signal(signal.SIGALRM, signal.SIG_IGN)  # only a main thread may
-        return {"score": len(episode.reply), "words": 1, "why": "because"}
+        return {"score": len(episode.reply), "words": 1, "why": "because", "missing": None}
 
     async def shortest(episodes):
         return [len(each.reply) == min(len(other.reply) for other in episodes) for each in episodes]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from strop.errors import InputError
-from strop.rewards.built_in.math import math
+from strop.rewards.built_in.maths.score import math
 
 _TAIL_CHARS = 300
 """The rules for GSM8K and DAPO look for the answer only in this many characters at the end."""

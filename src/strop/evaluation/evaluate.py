@@ -22,6 +22,7 @@ from strop.errors import InputError
 from strop.models.loading.files import fingerprint
 from strop.reporting.metrics import Groups, compare, eval_names, flat
 from strop.reporting.terminal import Display
+from strop.rewards.built_in import with_later_keys
 from strop.runs import episodes
 from strop.runs.folder import Metrics, RunFolder
 from strop.runs.journal import EvaluationJournal
@@ -132,7 +133,7 @@ class _StoredEvaluation:
         line = folder.metrics()[0]
         self._metrics = {name.removeprefix("eval/"): value for name, value in line.items() if name.startswith("eval/")}
         self.rows = [group[0].task for group in self._groups]
-        self.rewards = folder.info()["evaluation"]["reward"]
+        self.rewards = list(map(with_later_keys, folder.info()["evaluation"]["reward"]))
 
     def play(self, display: Display) -> tuple[Groups, Metrics]:
         return self._groups, self._metrics

@@ -23,9 +23,9 @@ def questions(folder: str, held_out: bool = False) -> Iterator[dict[str, Any]]:
             f"there is no file {file}. Download TIGER-Lab/PixelReasoner-RL-Data, and unzip its images.zip."
         )
     rows = list(read(str(file.resolve())))
-    if videos := sum(row["is_video"] for row in rows):
+    if videos := sum(bool(row.get("is_video")) for row in rows):
         log.warning("%d rows of %s were left out because they are about videos.", videos, file)
-    rows = [row for row in rows if not row["is_video"]]
+    rows = [row for row in rows if not row.get("is_video")]
     held_out_count = (len(rows) + 39) // 40
     held_out_numbers = set(random.Random(0).sample(range(len(rows)), held_out_count))
     for number, row in enumerate(rows):

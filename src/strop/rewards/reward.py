@@ -21,9 +21,6 @@ from strop.workers.pool import CodeSettings, WorkerPool
 
 log = logging.getLogger(__name__)
 
-_LOCATION_KEYS = {"url", "api_key_env", "databases", "device"}
-"""Settings that may change when a run moves, without its becoming another experiment."""
-
 
 class RewardSettings(CodeSettings):
     """One entry of `reward`: a built-in reward, or a function of your own. Built-in rewards have further keys."""
@@ -37,6 +34,10 @@ class RewardSettings(CodeSettings):
     """How many calls of the reward may run at once, over all episodes."""
     timeout_score: float = 0.0
     """The score when grading runs out of time or memory. Such episodes are counted in `reward/timeouts`."""
+
+
+COMMON_KEYS = {*RewardSettings.model_fields, "url", "api_key_env", "databases", "device"}
+"""The keys that are not a built-in reward's own rules: those of every reward, and those that a move changes."""
 
 
 @dataclass(frozen=True)
@@ -115,6 +116,14 @@ class Reward:
         forms = ("{}", "\\boxed{{{}}}", "<answer>{}</answer>", "#### {}")
         return [Episode(row, reply=form.format(golds[0])) for form in forms]
 
+    def restyled_answers(self, row: dict[str, Any]) -> list[Episode]:
+        """Return episodes that write the gold answer in other ways, for `strop check`. All of them should pass."""
+        return []
+
+    def advice(self, row: dict[str, Any]) -> str | None:
+        """Return how a key that is not set would grade this row better, for `strop check` to suggest."""
+        return None
+
     async def judge(self, episodes: list[Episode]) -> list[Verdict]:
         """Return a verdict for each of the episodes, which are a single one or, with `per: group`, a whole group.
 
@@ -169,4 +178,4 @@ class BuiltInReward(Reward):
         identity: dict[str, Any] = {"use": settings.use, "weight": settings.weight, "per": settings.per}
         if self.judges_answers:
             identity["answer_field"] = self.context.answer_field
-        return identity | settings.model_dump(mode="json", exclude={*RewardSettings.model_fields, *_LOCATION_KEYS})
+        return identity | settings.model_dump(mode="json", exclude=COMMON_KEYS)

@@ -33,6 +33,8 @@ def _verdict(value: Any) -> Verdict:
     parts: dict[str, float] = {}
     notes: dict[str, str] = {}
     for key, entry in entries.items():
+        if entry is None and key != "score":  # a part that this episode does not have
+            continue
         if isinstance(entry, str) and key != "score":
             notes[str(key)] = shorten(entry, 2000)
         else:

@@ -19,6 +19,7 @@ from strop.durable import remove, write_text, writing
 from strop.errors import InputError, shorten
 from strop.models.loading.files import fingerprint
 from strop.plugins import version_of
+from strop.rewards.built_in import with_later_keys
 from strop.runs import checkpoints
 from strop.runs.checkpoints import Checkpoint
 from strop.runs.folder import RunFolder
@@ -40,6 +41,7 @@ def find_checkpoint(folder: RunFolder, plan: Plan) -> Checkpoint | None:
         return None
     info = folder.info()
     stored, identity = _respelled(info["identity"]), _identity(plan)
+    stored["reward"] = list(map(with_later_keys, stored["reward"]))
     if info.get("reward_failed"):  # mending the reward is how such a run goes on
         identity["reward"] = stored["reward"]
     differences = _differences(stored, identity)

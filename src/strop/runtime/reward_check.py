@@ -1,9 +1,10 @@
-"""Tries a reward on answers whose worth is known: the gold one, an empty one, and the prompt said back."""
+"""Tries a reward on answers whose worth is known: the gold one in several styles, an empty one, and the prompt."""
 
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from strop.chat.codec import TokenCodec
 from strop.data.tasks import Task
@@ -16,6 +17,7 @@ from strop.workers.tasks import together
 log = logging.getLogger(__name__)
 
 _BUILT_IN_PASS = 0.5
+_RESTYLED_FAILS = "the gold answer fails when it is written in another way"
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class _Scores:
 
     gold: float | None
     """None if the row has no gold answer."""
+    restyled: float | None
+    """The worst that another way of writing the gold answer gets, if the reward knows any."""
     empty: float
     repeated: float
     """The best that repeating the prompt, or one of its examples, gets."""
@@ -36,17 +40,29 @@ async def check_reward(reward: Reward, tasks: Sequence[Task], codec: TokenCodec,
     for task, row_scores in zip(tasks, scores, strict=True):
         for fault in _faults(reward, row_scores, pass_reward):
             rows_by_fault[fault].append(task.origin)
+    _advise(reward, tasks)
     has_gold = any(row_scores.gold is not None for row_scores in scores)
     for fault, rows in rows_by_fault.items():
         text = f"With the reward {reward.name}, {fault} on {len(rows)} of {len(tasks)} rows, such as {rows[0]}."
         # A user's reward may rightly want more than an answer, such as a tool's use, or judge something else.
         is_certain = isinstance(reward, BuiltInReward) or (has_gold and "passes" in fault)
-        if is_certain and 2 * len(rows) > len(tasks):
+        if is_certain and fault != _RESTYLED_FAILS and 2 * len(rows) > len(tasks):
             raise InputError(text)
         log.warning("%s", text)
     if not rows_by_fault:
         tried = "gold answers pass, and " if has_gold else "there are no gold answers to try; "
         log.info("The reward %s, on %d rows: %sempty and repeated prompts fail.", reward.name, len(tasks), tried)
+
+
+def _advise(reward: Reward, tasks: Sequence[Task]) -> None:
+    origins = defaultdict(list)
+    for task in tasks:
+        if advice := reward.advice(task.row):
+            origins[advice].append(task.origin)
+    for advice, rows in origins.items():
+        log.warning(
+            "For the reward %s, on %d of %d rows, such as %s: %s", reward.name, len(rows), len(tasks), rows[0], advice
+        )
 
 
 def _faults(reward: Reward, scores: _Scores, pass_reward: float) -> Iterator[str]:
@@ -58,6 +74,8 @@ def _faults(reward: Reward, scores: _Scores, pass_reward: float) -> Iterator[str
         passing = max(pass_reward, scores.gold or 0)
     if gold_fails:
         yield "the gold answer fails"
+    elif scores.restyled is not None and scores.restyled < passing:
+        yield _RESTYLED_FAILS
     if scores.empty >= passing:
         yield "an empty reply passes"
     if scores.repeated >= passing:
@@ -68,15 +86,19 @@ async def _scores(reward: Reward, task: Task, codec: TokenCodec) -> _Scores:
     examples = [text_of(message) for message in task.prompt[:-1] if message["role"] != "user" and text_of(message)]
     whole_prompt = "\n\n".join(map(text_of, task.prompt))
     right = reward.right_answers(task.row)
+    restyled = reward.restyled_answers(task.row)
     wrong = [Episode(task.row, reply=text) for text in dict.fromkeys(["", whole_prompt, *examples])]
-    episodes = [_as_played(episode, task, codec) for episode in (*right, *wrong)]
+    episodes = [_as_played(episode, task, codec) for episode in (*right, *restyled, *wrong)]
     batches = [episodes] if reward.settings.per == "group" else [[episode] for episode in episodes]
     scores = [verdict.score for verdicts in await together(map(reward.judge, batches)) for verdict in verdicts]
     for episode in episodes:
         if episode.stop_reason == "outage":
             raise Outage(f"A trial of a reward ended in an outage: {episode.notes['outage']}")
-    empty, *repeated = scores[len(right) :]
-    return _Scores(max(scores[: len(right)], default=None), empty, max(repeated, default=empty))
+    remaining = iter(scores)
+    gold = max(islice(remaining, len(right)), default=None)
+    worst_restyled = min(islice(remaining, len(restyled)), default=None)
+    empty = next(remaining)
+    return _Scores(gold, worst_restyled, empty, max(remaining, default=empty))
 
 
 def _as_played(episode: Episode, task: Task, codec: TokenCodec) -> Episode:

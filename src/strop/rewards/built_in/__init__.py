@@ -5,16 +5,16 @@ from typing import Any
 
 from strop.plugins import PluginRegistry
 from strop.rewards.built_in import code_tests, gold_text, judge, reward_model, sql_match, terms
-from strop.rewards.reward import Context, Reward, RewardSettings
+from strop.rewards.reward import COMMON_KEYS, Context, Reward, RewardSettings
 from strop.settings import ByUse
 from strop.workers.code import find
 
 _SHIPPED: dict[str, tuple[type[RewardSettings], Callable[[Any, Context], Reward]]] = {
-    "math": (RewardSettings, gold_text.Math),
+    "math": (gold_text.MathSettings, gold_text.Math),
     "exact_match": (gold_text.ExactMatchSettings, gold_text.ExactMatch),
-    "token_f1": (RewardSettings, gold_text.TokenF1),
+    "token_f1": (gold_text.TokenF1Settings, gold_text.TokenF1),
     "sql_match": (sql_match.SqlMatchSettings, sql_match.SqlMatch),
-    "code_tests": (code_tests.TestsSettings, code_tests.CodeTests),
+    "code_tests": (code_tests.CodeTestsSettings, code_tests.CodeTests),
     "workspace_tests": (code_tests.TestsSettings, code_tests.WorkspaceTests),
     "judge": (judge.JudgeSettings, judge.Judge),
     "reward_model": (reward_model.RewardModelSettings, reward_model.RewardModel),
@@ -26,6 +26,15 @@ _SHIPPED: dict[str, tuple[type[RewardSettings], Callable[[Any, Context], Reward]
 BUILT_IN = PluginRegistry("rewards", _SHIPPED)
 
 reward_settings = ByUse(RewardSettings, BUILT_IN)
+
+
+def with_later_keys(identity: dict[str, Any]) -> dict[str, Any]:
+    """Return a stored reward's identity with the defaults of the keys that it has gained since, which held then too."""
+    if identity["use"] not in _SHIPPED:
+        return identity
+    settings_class, _ = _SHIPPED[identity["use"]]
+    fields = settings_class.model_fields
+    return {key: fields[key].default for key in fields.keys() - COMMON_KEYS} | identity
 
 
 def reward_for(settings: RewardSettings, context: Context) -> Reward:

@@ -5,7 +5,6 @@ import base64
 import functools
 import json
 import re
-import textwrap
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
@@ -13,24 +12,21 @@ from typing import Any, ClassVar
 
 from pydantic import Field, PositiveFloat
 
-from strop.data.values import required
 from strop.episodes.episode import Episode
-from strop.errors import InputError, shorten
-from strop.rewards.built_in.answers import fenced
+from strop.errors import InputError
+from strop.rewards.built_in.hidden_tests import SOLUTION, HiddenTests, same_output, tests_of
+from strop.rewards.built_in.solution import solution_in
 from strop.rewards.reward import BuiltInReward, Context, RewardSettings
 from strop.sandbox.files import CHANGES_NOTE, Files, files_of, with_changes
 from strop.sandbox.sandbox import Execution, Program
 
 _MAX_OUTPUT_BYTES = 16 * 2**20
-_SOLUTION = "solution"
-_HIDDEN_TESTS = "hidden_tests.py"
 _TEST_PATH = re.compile(r"(^|/)(tests?/|test_[^/]*\.py$|[^/]*_test\.py$|conftest\.py$)")
 
 
 class TestsSettings(RewardSettings):
-    """The rewards `code_tests` and `workspace_tests`: 1 if all of the row's hidden tests pass in the sandbox, else 0.
+    """The reward `workspace_tests`: 1 if the row's files, with the episode's changes, pass all of its hidden tests.
 
-    `code_tests` tests the reply's last Python block, and `workspace_tests` the row's files with the episode's changes.
     The first failure is stored as a note.
     """
 
@@ -46,16 +42,15 @@ class TestsSettings(RewardSettings):
     inapplicable_keys: ClassVar[set[str]] = {"in_process"}
 
 
-@dataclass(frozen=True)
-class _Tests:
-    """A row's hidden tests, in one form for all the ways in which data sets write them."""
+class CodeTestsSettings(TestsSettings):
+    """The reward `code_tests`: 1 if the reply's last Python block passes all of the row's hidden tests in the sandbox.
 
-    sources: dict[str, str]
-    """Python files, by their paths."""
-    cases: list[tuple[str, str]]
-    """A program's input, and the output that it should print."""
-    entry_point: str | None
-    """The function that HumanEval's `check` is called with."""
+    The first failure is stored as a note.
+    """
+
+    tolerance: PositiveFloat | None = None
+    """With `inputs` and `outputs`, how far a number may be from an expected one that has a decimal point or an
+    exponent. Above 1 it is relative to the expected number. If it is not set, outputs must match exactly."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +72,16 @@ class CodeTests(BuiltInReward):
     def __init__(self, settings: TestsSettings, context: Context) -> None:
         self._sandboxes = context.services.sandboxes
         self._tests_field = settings.tests_field
+        self._tolerance = settings.tolerance if isinstance(settings, CodeTestsSettings) else None
         super().__init__(settings, context, self._grade)
 
+    def _tests_of(self, row: dict[str, Any]) -> HiddenTests:
+        return tests_of(row, self._tests_field, self._tolerance)
+
     def arguments(self, episode: Episode) -> tuple[Any, ...]:
-        source = textwrap.dedent(fenced(episode.reply, "python", "py", "python3") or episode.reply)
-        code = _Code({f"{_SOLUTION}.py": source.encode(errors="replace")}, [_SOLUTION])
-        return code, _tests_of(episode.task, self._tests_field)
+        source = solution_in(episode.reply)
+        code = _Code({f"{SOLUTION}.py": source.encode(errors="replace")}, [SOLUTION])
+        return code, self._tests_of(episode.task)
 
     def check_row(self, row: dict[str, Any]) -> None:
         _, tests = self.arguments(Episode(row))
@@ -96,14 +95,19 @@ class CodeTests(BuiltInReward):
     def right_answers(self, row: dict[str, Any]) -> list[Episode]:
         return [Episode(row, reply=f"```python\n{gold}\n```") for gold in self.context.golds(row)[:1]]
 
-    async def _grade(self, code: _Code, tests: _Tests) -> dict[str, Any]:
+    def advice(self, row: dict[str, Any]) -> str | None:
+        if not self._tolerance and self._tests_of(row).expects_decimals:
+            return "an expected output has decimals, which must match exactly. `tolerance: 1e-6` allows for rounding."
+        return None
+
+    async def _grade(self, code: _Code, tests: HiddenTests) -> dict[str, Any]:
         if tests.sources:
             execution = await self._run(_tester_program(), _tester_job(code, tests))
             if not (execution.ok and execution.stdout == "passed"):
                 return self._failed(execution, execution.stdout or execution.last_error or "the tests were cut short")
         for number, (stdin, expected) in enumerate(tests.cases, 1):
-            execution = await self._run(code.files[f"{_SOLUTION}.py"].decode(), stdin)
-            if not (execution.ok and _lines(execution.stdout) == _lines(expected)):
+            execution = await self._run(code.files[f"{SOLUTION}.py"].decode(), stdin)
+            if not (execution.ok and same_output(execution.stdout, expected, self._tolerance)):
                 cause = execution.last_error or f"it printed {execution.stdout[:200]!r}"
                 return self._failed(execution, f"case {number}: {cause}")
         return {"score": 1.0}
@@ -138,7 +142,7 @@ class WorkspaceTests(CodeTests):
             raise InputError(
                 f"the row has no files to test in the field {files_field!r} (`sandbox.files_field` names it)"
             )
-        tests = _tests_of(episode.task, self._tests_field)
+        tests = self._tests_of(episode.task)
         if tests.cases:
             raise InputError("workspace_tests takes tests in Python, and not inputs and outputs")
         protected = {path: data for path, data in files.items() if _TEST_PATH.search(path)}
@@ -162,7 +166,7 @@ def _tester_program() -> str:
     return _source_of("bridge") + _source_of("tester").replace("from .bridge import Candidate", "") + "main()"
 
 
-def _tester_job(code: _Code, tests: _Tests) -> str:
+def _tester_job(code: _Code, tests: HiddenTests) -> str:
     """Return what the tester reads on its standard input."""
     job = {
         "files": {path: base64.b64encode(data).decode() for path, data in code.files.items()},
@@ -179,50 +183,3 @@ def _tester_job(code: _Code, tests: _Tests) -> str:
 @functools.cache
 def _source_of(name: str) -> str:
     return (Path(__file__).with_name("testing") / f"{name}.py").read_text(encoding="utf-8")
-
-
-def _lines(text: str) -> list[str]:
-    return [line.rstrip() for line in text.strip().splitlines()]
-
-
-def _tests_of(row: dict[str, Any], tests_field: str) -> _Tests:
-    given = required(row, tests_field, "tests_field")
-    entry_point = row.get("entry_point") or None
-    if isinstance(given, str) and given.lstrip().startswith(("{", "[")):  # data sets often hold JSON as text
-        try:
-            given = json.loads(given)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"the field {tests_field!r} is not valid JSON: {error}") from None
-    match given:
-        case str():
-            return _Tests({_HIDDEN_TESTS: given}, [], entry_point)
-        case [_, *_] if all(isinstance(line, str) for line in given):
-            return _Tests({_HIDDEN_TESTS: "\n".join(given)}, [], entry_point)
-        case {"inputs": [_, *_] as inputs, "outputs": [*outputs]} if len(inputs) == len(outputs):
-            if name := given.get("fn_name"):
-                return _Tests({_HIDDEN_TESTS: _function_tests(name, inputs, outputs)}, [], None)
-            return _Tests({}, list(zip(map(_text, inputs), map(_text, outputs), strict=True)), None)
-        case {} if given and all(path.endswith(".py") and isinstance(text, str) for path, text in given.items()):
-            return _Tests(dict(given), [], entry_point)
-    raise InputError(
-        f"the field {tests_field!r} must hold Python, a list of asserts, test files by their paths, or as many "
-        f"`inputs` as `outputs`, not {shorten(repr(given), 80)}"
-    )
-
-
-def _text(value: Any) -> str:
-    return "\n".join(map(str, value)) if isinstance(value, list) else str(value)
-
-
-def _function_tests(name: str, inputs: list[Any], outputs: list[Any]) -> str:
-    """Return a test that calls the function `name` on each input, by the conventions of APPS and TACO.
-
-    Results are compared as JSON, which has no tuples. An expected result may be wrapped in a list, and the function may
-    be a method of the class `Solution`.
-    """
-    return f"""import json, {_SOLUTION}
-function = getattr({_SOLUTION}, {name!r}, None) or getattr({_SOLUTION}.Solution(), {name!r})
-for arguments, wanted in json.loads({json.dumps(list(zip(inputs, outputs, strict=True)))!r}):
-    result = json.loads(json.dumps(function(*arguments)))
-    assert wanted in (result, [result]), arguments
-"""

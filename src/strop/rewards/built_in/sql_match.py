@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from pydantic import PositiveFloat
 
 from strop.episodes.episode import Episode
 from strop.errors import InputError, Outage, shorten
-from strop.rewards.built_in.answers import fenced
+from strop.rewards.built_in.answers import code_blocks
 from strop.rewards.reward import BuiltInReward, Context, RewardSettings
 from strop.services.database import DatabaseSettings, QueryError, QueryTimeout, select
 
@@ -30,6 +31,8 @@ class SqlMatchSettings(DatabaseSettings, RewardSettings):
 
     timeout_s: PositiveFloat = 15.0
     """How long the gold query and the policy's may each run, in seconds."""
+    ordered: bool = False
+    """Whether the rows must also come in the gold query's order, if that query ends with `ORDER BY`."""
 
 
 class SqlMatch(BuiltInReward):
@@ -37,9 +40,11 @@ class SqlMatch(BuiltInReward):
 
     def __init__(self, settings: SqlMatchSettings, context: Context) -> None:
         self._databases = settings
+        self._is_ordered = settings.ordered
         # Each of the two queries stops itself in time. The worker is killed only if one step of a query does not end.
         worker_settings = settings.model_copy(update={"timeout_s": 2 * settings.timeout_s + _GRACE_S})
-        super().__init__(worker_settings, context, partial(sql_match, timeout_s=settings.timeout_s))
+        score = partial(sql_match, timeout_s=settings.timeout_s, ordered=settings.ordered)
+        super().__init__(worker_settings, context, score)
 
     def arguments(self, episode: Episode) -> tuple[Any, ...]:
         return episode.reply, self.context.gold(episode.task), self._databases.database_of(episode.task)
@@ -54,8 +59,13 @@ class SqlMatch(BuiltInReward):
     def right_answers(self, row: dict[str, Any]) -> list[Episode]:
         return [Episode(row, reply=f"<solution>{self.context.gold(row)}</solution>")]
 
+    def advice(self, row: dict[str, Any]) -> str | None:
+        if not self._is_ordered and _orders_its_rows(self.context.gold(row)):
+            return "the gold query orders its rows. With `ordered: true`, another order fails."
+        return None
 
-def sql_match(reply: str, gold: str, database: Path, timeout_s: float) -> dict[str, Any]:
+
+def sql_match(reply: str, gold: str, database: Path, timeout_s: float, ordered: bool = False) -> dict[str, Any]:
     """Score 1 if the reply's query returns the same rows as the gold query, each as often."""
     query = _query_in(reply)
     try:
@@ -72,13 +82,29 @@ def sql_match(reply: str, gold: str, database: Path, timeout_s: float) -> dict[s
     except QueryError as error:
         note = "timeout" if isinstance(error, QueryTimeout) else "error"
         return verdict | {note: str(error)}
-    return verdict | {"score": not given.has_more and _same_rows(_columns(expected.rows), _columns(given.rows))}
+    if given.has_more:
+        return verdict
+    expected_columns, given_columns = _columns(expected.rows), _columns(given.rows)
+    if ordered and _orders_its_rows(gold):  # with the rows in place, only the columns may be in another order
+        return verdict | {"score": Counter(expected_columns) == Counter(given_columns)}
+    return verdict | {"score": _same_rows(expected_columns, given_columns)}
+
+
+def _orders_its_rows(query: str) -> bool:
+    """Return whether the query has an `ORDER BY` of its own, and not just one in a subquery or a window."""
+    depth = 0
+    for token, following in pairwise(_sql_tokens(query)):
+        if (token, following) == ("order", "by") and not depth:
+            return True
+        depth += {"(": 1, ")": -1}.get(token, 0)
+    return False
 
 
 def _query_in(reply: str) -> str:
     before_end, end_tag, _ = reply.rpartition("</solution>")
     marked = before_end.rpartition("<solution>")[2] if end_tag and "<solution>" in before_end else reply
-    return (fenced(marked, "sql", "sqlite") or marked).strip()
+    blocks = code_blocks(marked, "sql", "sqlite")
+    return (blocks[-1] if blocks else marked).strip()
 
 
 def _sql_tokens(query: str) -> list[str]:

@@ -7,24 +7,31 @@ from collections import Counter
 from typing import Any
 
 from strop.rewards.built_in.answers import accepted_answers, marked_answer
+from strop.rewards.built_in.maths.notation import without_fonts
 
 _PUNCTUATION = str.maketrans("", "", string.punctuation)
+# Thai, Lao, Myanmar, Khmer, kana and Han, which are written without spaces between words.
+_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U000323af]")
 
 
 def exact_match(reply: str, gold: Any, normalize: str = "plain") -> dict[str, Any]:
     """Score 1 if the marked answer, or else the whole reply, is the gold text or one of a list of them."""
     answer = _answer_in(reply)
-    normalized = _normalize_squad if normalize == "squad" else _normalize_plain
-    is_right = bool(answer) and normalized(answer) in map(normalized, accepted_answers(gold))
-    return {"score": float(is_right), "answer": answer}
+    golds = [_normalized(accepted, normalize) for accepted in accepted_answers(gold)]
+    return {"score": float(bool(answer) and _normalized(answer, normalize) in golds), "answer": answer}
 
 
-def token_f1(reply: str, gold: Any) -> dict[str, Any]:
+def token_f1(reply: str, gold: Any, normalize: str = "squad") -> dict[str, Any]:
     """Score SQuAD's F1 of words between the answer and the nearest gold text. The part `exact` is its exact match."""
     answer = _answer_in(reply)
-    words = _word_counts(answer)
-    best = max((_f1(words, _word_counts(accepted)) for accepted in accepted_answers(gold)), default=0.0)
-    return {"score": best, "exact": exact_match(reply, gold, "squad")["score"], "answer": answer}
+    words, *golds = (Counter(_normalized(text, normalize).split()) for text in (answer, *accepted_answers(gold)))
+    best = max((_f1(words, expected) for expected in golds), default=0.0)
+    return {"score": best, "exact": exact_match(reply, gold, normalize)["score"], "answer": answer}
+
+
+def has_same_words_either_way(text: str) -> bool:
+    """Return whether `normalize: multilingual` would make no difference to this text."""
+    return _normalize_squad(text).casefold() == _normalize_multilingual(text)
 
 
 def _answer_in(reply: str) -> str:
@@ -32,14 +39,21 @@ def _answer_in(reply: str) -> str:
     return reply.strip() if marked is None else marked
 
 
-def _word_counts(text: str) -> Counter[str]:
-    return Counter(_normalize_squad(text).split())
-
-
 def _f1(given: Counter[str], expected: Counter[str]) -> float:
     if not given:
         return 0.0
     return 2 * (given & expected).total() / (given.total() + expected.total())
+
+
+def _normalized(text: str, normalize: str) -> str:
+    rule = {"plain": _normalize_plain, "squad": _normalize_squad, "multilingual": _normalize_multilingual}[normalize]
+    return rule(without_fonts(text))
+
+
+def _normalize_multilingual(text: str) -> str:
+    text = unicodedata.normalize("NFKC", text).casefold()
+    bare = "".join(character for character in text if not unicodedata.category(character).startswith("P"))
+    return _normalize_squad(_UNSPACED.sub(r" \g<0> ", bare)) or _normalize_plain(text)
 
 
 def _normalize_squad(text: str) -> str:

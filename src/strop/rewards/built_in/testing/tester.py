@@ -117,7 +117,8 @@ def _implicit_names(tree: ast.Module, solution: Any, entry_point: str | None) ->
         elif solution and name in solution.__names__:
             names[name] = getattr(solution, name)
     if solution and entry_point:
-        names[entry_point] = getattr(solution, entry_point)
+        is_method = "Solution" in solution.__names__ and hasattr(solution.Solution, entry_point)  # as on LeetCode
+        names[entry_point] = getattr(solution.Solution() if is_method else solution, entry_point)
     return names
 
 

@@ -11,7 +11,7 @@ from strop.config import recipe_files
 from strop.config.describe import show_plan
 from strop.config.recipe import Recipe
 from strop.config.resolve import resolve
-from strop.errors import LearnerLost, RewardError
+from strop.errors import InputError, LearnerLost, RewardError
 from strop.evaluation.evaluate import Evaluation
 from strop.reporting.terminal import Display
 from strop.runs.checkpoints import Progress
@@ -19,6 +19,7 @@ from strop.runs.episodes import load_episodes
 from strop.runs.folder import Metrics, RunFolder
 from strop.runtime import resume
 from strop.runtime.build import build
+from strop.runtime.record import RecordRecipe
 from strop.runtime.session import Launch, launching, run_with, terminal
 from strop.training.callbacks import CALLBACKS
 from strop.training.loop import Loop
@@ -46,15 +47,24 @@ def train(recipe: AnyRecipe) -> Path:
         return _train(recipe, display, launch)
 
 
-def evaluate(recipe: AnyRecipe, *, step: int | None = None) -> Metrics:
+def evaluate(recipe: AnyRecipe, *, step: int | None = None, **keys: Any) -> Metrics:
     """Evaluate on a recipe's `data.eval`, and return the metrics, such as `reward/mean`.
 
     Given a recipe, it evaluates that recipe's model. Given a run folder, it evaluates the run's last checkpoint, or
     the checkpoint of `step`.
+
+    Further arguments replace the recipe's keys of the same names. That is how to give it a reward or tools that were
+    Python objects, which a run folder cannot hold: `strop.evaluate(run, reward=lambda episode: ...)`.
     """
     folder = RunFolder(Path(recipe)) if isinstance(recipe, str | os.PathLike) else None
+    run = folder if folder and folder.exists else None
+    if run and "model" in keys:
+        raise InputError("A run folder has its own weights. For another model, give the run's recipe.yaml.")
+    recipe = _as_recipe(recipe)
+    if keys:
+        recipe = _as_recipe(recipe.model_dump() | keys)
     with terminal() as display:
-        _, metrics = Evaluation(_as_recipe(recipe), folder if folder and folder.exists else None, step).play(display)
+        _, metrics = Evaluation(recipe, run, step).play(display)
     return metrics
 
 
@@ -63,6 +73,8 @@ def _train(recipe: Recipe, display: Display, launch: Launch) -> Path:
     plan = resolve(recipe, "train", folder)
     with folder.lock(), contextlib.ExitStack() as stack:
         checkpoint = resume.find_checkpoint(folder, plan)
+        if checkpoint and resume.is_finished(folder, plan, checkpoint):
+            return folder.path
         show_plan(plan)
         plan = resume.begin(folder, plan, checkpoint)
 
@@ -72,7 +84,7 @@ def _train(recipe: Recipe, display: Display, launch: Launch) -> Path:
         rollout = Rollout(plan, launcher.runner, parts.sampler, display)
         progress = checkpoint.progress if checkpoint else Progress()
         run = Run(plan, folder, display, parts.sampler, rollout, parts.updater, launcher.peak_flops(), progress)
-        for callback_class in CALLBACKS:
+        for callback_class in (RecordRecipe, *CALLBACKS):
             run.callbacks.append(stack.enter_context(contextlib.closing(callback_class(run))))
 
         async def load_and_train() -> None:

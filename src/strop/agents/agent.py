@@ -47,7 +47,7 @@ class Agent(Protocol):
 def find_agent(settings: AgentSettings, answer_field: str = "answer", reports_reward: bool = False) -> Agent:
     """Return the agent that the settings name.
 
-    `answer_field` is kept from a command. `reports_reward` says that an outside agent must send each episode's reward.
+    `answer_field` is kept from a command. `reports_reward` says that the agent gives each episode's reward.
     """
     if settings.is_built_in:
         return _BuiltInAgent(settings)
@@ -56,7 +56,7 @@ def find_agent(settings: AgentSettings, answer_field: str = "answer", reports_re
         return _CustomAgent("outside", settings, gateway, gateway.offer, settings.max_concurrent)
     if settings.command:
         return _command_agent(settings.command, settings, answer_field)
-    return _function_agent(settings)
+    return _function_agent(settings, reports_reward)
 
 
 def _command_agent(command: str, settings: AgentSettings, answer_field: str) -> Agent:
@@ -70,8 +70,8 @@ def _command_agent(command: str, settings: AgentSettings, answer_field: str) -> 
     return _CustomAgent(f"`{command}`", settings, Gateway(settings), run, settings.max_concurrent or _MAX_PROCESSES)
 
 
-def _function_agent(settings: AgentSettings) -> Agent:
-    function = AgentFunction(settings)
+def _function_agent(settings: AgentSettings, reports_reward: bool) -> Agent:
+    function = AgentFunction(settings, reports_reward)
     max_concurrent = settings.max_concurrent
     if not max_concurrent and not function.is_async:
         max_concurrent = _MAX_PROCESSES

@@ -3,6 +3,8 @@
 import json
 import os
 import shlex
+import signal
+import subprocess
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -13,6 +15,7 @@ from strop.episodes.messages import text_of
 from strop.errors import Outage
 from strop.services.server import TOKEN_VARIABLE
 from strop.workers.guarded import GuardedProcess
+from strop.workers.output import Tail
 
 _TAIL_BYTES = 10_000
 _WITHHELD_VARIABLES = (TOKEN_VARIABLE, "ANTHROPIC_AUTH_TOKEN")
@@ -31,27 +34,28 @@ async def run_command(command: str, folder: str, answer_field: str, episode: Epi
         task = {"task": _without_field(episode.task, answer_field), "messages": policy.prompt}
         task_file = Path(scratch, "task.json")
         task_file.write_text(json.dumps(task), encoding="utf-8")
-        stdout_file, stderr_file = Path(scratch, "out"), Path(scratch, "err")
-        with stdout_file.open("wb") as stdout, stderr_file.open("wb") as stderr:
-            process = GuardedProcess(
-                ["/bin/sh", "-c", command],
-                environment=_environment(policy) | {"STROP_TASK_FILE": str(task_file)},
-                stdout=stdout,
-                stderr=stderr,
-                folder=folder,
-                redirections=f"<{shlex.quote(str(prompt_file))}",
-            )
+        process = GuardedProcess(
+            ["/bin/sh", "-c", command],
+            environment=_environment(policy) | {"STROP_TASK_FILE": str(task_file)},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            folder=folder,
+            redirections=f"<{shlex.quote(str(prompt_file))}",
+        )
+        stdout, stderr = Tail(process.popen.stdout, _TAIL_BYTES), Tail(process.popen.stderr, _TAIL_BYTES)
         try:
             status = await process.wait()
         finally:
             process.kill()
             await process.wait()
-            if output := _tail(stdout_file):
+            if output := stdout.text():
                 episode.notes["stdout"] = output
         if status == os.EX_TEMPFAIL:
-            raise Outage(f"the command: {_tail(stderr_file)[-1000:]}")
+            raise Outage(f"the command: {stderr.text()[-1000:]}")
+        if status in (-signal.SIGKILL, 128 + signal.SIGKILL):  # the second is how a shell reports it
+            raise Outage("the command was killed from outside, as by a machine that is out of memory")
         if status:
-            raise AgentFailed(f"{_tail(stderr_file)}\nIt exited with status {status}.".strip())
+            raise AgentFailed(f"{stderr.text()}\nIt exited with status {status}.".strip())
 
 
 def _environment(policy: Policy) -> dict[str, str]:
@@ -76,10 +80,3 @@ def _without_field(row: dict[str, Any], field: str) -> dict[str, Any]:
     if field not in row and isinstance(row.get(outer), dict):
         return row | {outer: _without_field(row[outer], inner)}
     return {name: value for name, value in row.items() if name != field}
-
-
-def _tail(path: Path) -> str:
-    with path.open("rb") as file:
-        skipped = file.seek(max(path.stat().st_size - _TAIL_BYTES, 0))
-        text = file.read(_TAIL_BYTES).decode(errors="replace").strip()
-    return f"[{skipped:,} bytes cut]\n{text}" if skipped else text

@@ -16,6 +16,8 @@ from strop.agents.settings import AgentSettings
 from strop.agents.tool_loop import BUILT_IN
 from strop.episodes.episode import Episode
 from strop.errors import InputError, Outage, RunError
+from strop.rewards.built_in.terms import REPORTED_NOTE
+from strop.rewards.verdict import as_report, type_unless_none
 from strop.settings import refuse_unused
 from strop.workers.code import find, is_async, user_traceback
 from strop.workers.host import Job, is_outage
@@ -32,7 +34,10 @@ _NO_LIMIT_S = 1e9
 class AgentFunction:
     """The user's `agent(task, policy)`, loaded and ready to play episodes."""
 
-    def __init__(self, settings: AgentSettings) -> None:
+    def __init__(self, settings: AgentSettings, reports_reward: bool) -> None:
+        """With `reports_reward`, what the function returns is its episode's reward."""
+        self._reports_reward = reports_reward
+        self._finish = as_report if reports_reward else type_unless_none
         code = find(settings.use, "agent", [*BUILT_IN, "command", "outside"])
         try:
             inspect.signature(code.load()).bind("task", "policy")
@@ -45,7 +50,9 @@ class AgentFunction:
         pool_settings = CodeSettings(
             use=code.name, timeout_s=_NO_LIMIT_S, max_concurrent=2**31, in_process=settings.in_process
         )
-        self._pool = WorkerPool(code, pool_settings, is_async=False, keeps_state=False, main_thread=False, imports=[])
+        self._pool = WorkerPool(
+            code, pool_settings, is_async=False, keeps_state=False, main_thread=False, imports=[as_report.__module__], repeats_calls=False
+        )
 
     def running(self) -> contextlib.AbstractAsyncContextManager[None]:
         """Keep a plain function's workers alive, or watch that an async one does not block."""
@@ -53,34 +60,42 @@ class AgentFunction:
 
     async def run(self, episode: Episode, policy: Policy) -> None:
         """Call the function on one episode. Its own exceptions are raised as an Outage or as AgentFailed."""
-        if self.is_async:
-            await self._run_in_the_loop(episode, policy)
-        else:
-            await self._run_in_a_worker(episode, policy)
+        run = self._run_in_the_loop if self.is_async else self._run_in_a_worker
+        returned = await run(episode, policy)
+        if returned and self._reports_reward:
+            episode.notes[REPORTED_NOTE] = returned
+        elif returned:
+            log.warning(
+                "The agent %s returns a value of type %s, which is not used. With `reward: reported`, what it returns "
+                "is its episode's reward.",
+                self.code.name,
+                returned,
+            )
 
-    async def _run_in_the_loop(self, episode: Episode, policy: Policy) -> None:
+    async def _run_in_the_loop(self, episode: Episode, policy: Policy) -> str | None:
         try:
-            await self.code.load()(copy.deepcopy(episode.task), policy)
+            return self._finish(await self.code.load()(copy.deepcopy(episode.task), policy))
         except (Outage, RunError):
             raise
         except (Exception, BaseExceptionGroup) as error:
             if isinstance(error, BaseExceptionGroup):
                 _, other_errors = error.split(EpisodeOver)
                 if not other_errors:  # the agent's task group only reached a limit
-                    return
+                    return None
             if is_outage(error):
                 raise Outage(f"{self.code.name}: {error}") from None
             raise AgentFailed(user_traceback(error)) from None
 
-    async def _run_in_a_worker(self, episode: Episode, policy: Policy) -> None:
+    async def _run_in_a_worker(self, episode: Episode, policy: Policy) -> str | None:
         handle = SimpleNamespace(prompt=policy.prompt, base_url=policy.base_url, api_key=policy.api_key)
         arguments = copy.deepcopy((episode.task, handle))
-        # What the function returns is not used, and may not be picklable. `callable` turns anything into a bool.
-        outcome = await self._pool.call(Job(None, arguments, finish=callable))
+        outcome = await self._pool.call(Job(None, arguments, finish=self._finish))
         if outcome.status == "outage":
             raise Outage(f"{self.code.name}: {outcome.cause}")
         if outcome.status != "ok":
             raise AgentFailed(outcome.traceback or outcome.cause)
+        returned: str | None = outcome.value
+        return returned
 
     @contextlib.asynccontextmanager
     async def _watching_the_loop(self) -> AsyncIterator[None]:

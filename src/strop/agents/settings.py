@@ -143,7 +143,7 @@ class RolloutSettings(Settings):
 
     @model_validator(mode="after")
     def _refuse_untrainable_sampling(self) -> Self:
-        if self.temperature <= 0:
+        if self.temperature < 1e-5:
             raise ValueError("training needs a temperature above 0. For greedy evaluation, set eval.temperature: 0")
         if self.top_p != 1 or self.top_k:
             raise ValueError(

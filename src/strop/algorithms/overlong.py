@@ -3,10 +3,13 @@
 from strop.episodes.episode import Episode
 
 
-def overrun(episode: Episode, max_tokens_per_turn: int, max_context_tokens: int, share: float) -> float:
+def overrun(
+    episode: Episode, max_tokens_per_turn: int, max_context_tokens: int, share: float, max_response_tokens: int | None = None
+) -> float:
     """Return how far, from 0 to 1, the episode went into the last `share` of a limit.
 
-    The limits are that of a turn, and the context that the prompt leaves. The one that it came nearest to counts.
+    The limits are that of a turn, that of the response, and the context that the prompt leaves. The one that it came
+    nearest to counts.
     """
     turns = list(episode.turns_in_context())
     if not turns:
@@ -16,6 +19,7 @@ def overrun(episode: Episode, max_tokens_per_turn: int, max_context_tokens: int,
     first_ids, first_turn = turns[0]
     prompt_tokens = len(first_ids) - len(first_turn.ids)
     used_of_turn = max(len(turn.ids) for _, turn in turns) / max_tokens_per_turn
-    used_of_context = (max(len(ids) for ids, _ in turns) - prompt_tokens) / (max_context_tokens - prompt_tokens)
+    room = min(max_context_tokens - prompt_tokens, max_response_tokens or max_context_tokens)
+    used_of_context = (max(len(ids) for ids, _ in turns) - prompt_tokens) / room
     unused = 1 - max(used_of_turn, used_of_context)
     return min(max(1 - unused / share, 0.0), 1.0)

@@ -94,7 +94,7 @@ class AlgorithmSettings(SettingsWithOldSpellings):
     their place. Dropped episodes are stored with the note `dropped`, and count towards the epoch."""
     overlong_penalty: NonNegativeFloat = 0.0
     """The most that DAPO's soft length penalty takes from a reward. It rises from 0 to this over the last
-    `overlong_share` of a turn's limit, or of the context that the prompt leaves."""
+    `overlong_share` of a turn's limit, of `rollout.max_response_tokens`, or of the context that the prompt leaves."""
     overlong_share: float = Field(default=0.2, gt=0, le=1)
     """The share of a limit, at its end, over which the overlong penalty rises."""
 

@@ -35,7 +35,7 @@ class RequestBody(pydantic.BaseModel):
 
     model: str = "strop"
     stream: bool = False
-    temperature: float | None = Field(default=None, ge=0)
+    temperature: float | None = Field(default=None, ge=0, le=1e6)
     top_p: float | None = Field(default=None, gt=0, le=1)
     top_k: int | None = Field(default=None, ge=0, lt=2**31)
     seed: int | None = None

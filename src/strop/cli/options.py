@@ -48,7 +48,7 @@ def prints_to_stderr() -> contextlib.AbstractContextManager[object]:
 
 @contextlib.contextmanager
 def exiting_on_signal() -> Iterator[None]:
-    """Once SIGINT or SIGTERM has stopped the work in good order, exit with the status that a shell would give."""
+    """Once a signal has stopped the work in good order, exit with the status that a shell would give."""
     from strop.runtime.stopping import Stopped
 
     try:

@@ -14,6 +14,7 @@ from strop.config.recipe import Recipe
 from strop.config.teachers import Teachers
 from strop.data.tasks import DataSettings, Task, Tasks
 from strop.learning.optimizer import Adam
+from strop.models.loading import hub
 from strop.models.settings import ModelSettings
 from strop.runs import checkpoints
 from strop.sampling.sampler import ScorerSettings
@@ -31,7 +32,7 @@ class Plan:
     """As the user wrote it. The fields below take the place of its sections of the same names."""
     purpose: Purpose
     model: ModelSettings
-    """With `path` at the weights themselves, where the recipe names a run folder."""
+    """With `path` at the weights themselves, where the recipe names a run folder, and with a hub model's commit."""
     model_config: Any
     """transformers' configuration of the model."""
     starts_from_a_run: bool
@@ -84,6 +85,6 @@ class Plan:
         """Return the entry of `scorers` whose servers have this teacher or reference, if there is one."""
         as_written = self.recipe.model.path if path == self.model.path else None
         for scorer in self.recipe.scorers:
-            if scorer.model == as_written or checkpoints.weights_of(scorer.model) == path:
+            if scorer.model == as_written or checkpoints.weights_of(scorer.model) == hub.split(path)[0]:
                 return scorer
         return None

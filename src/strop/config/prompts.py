@@ -1,6 +1,7 @@
 """Renders rows as a run's model will see them: prompts for RL, and whole conversations for supervised training."""
 
 from datetime import date
+from pathlib import Path
 from typing import Any
 
 from strop.agents.transcript import demonstration_episode
@@ -33,6 +34,11 @@ class Prompts:
         if recipe.chat.template:
             self.tokenizer.chat_template = self.chat.template.source  # checkpoints and exports carry it
         self.chat.check_tools(toolbox.schemas(toolbox.chosen(None)))
+
+    def save(self, folder: Path) -> None:
+        """Add the tokenizer to a model's folder, and make its generation config stop where training has."""
+        self.tokenizer.save_pretrained(folder)
+        files.add_end_ids(folder, self.chat.stop_ids)
 
     def prompt_ids(self, task: Task) -> list[int]:
         """Return the tokens from which the policy samples the task's first turn."""

@@ -118,7 +118,7 @@ class Recipe(Settings):
 
     @property
     def has_reported_reward(self) -> bool:
-        """Whether an outside agent reports a reward for its own episodes."""
+        """Whether the agent reports a reward for its own episodes."""
         return any(reward.use == "reported" for reward in self.reward)
 
     @model_validator(mode="after")

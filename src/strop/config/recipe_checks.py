@@ -132,8 +132,8 @@ def _check_cluster(recipe: Recipe, cluster: ClusterSettings) -> None:
 
 def _check_agent(recipe: Recipe) -> None:
     is_outside = recipe.agent.use == "outside"
-    if recipe.has_reported_reward and not is_outside:
-        raise ValueError("the reward `reported` is for `agent: outside`")
+    if recipe.has_reported_reward and (recipe.agent.is_built_in or recipe.agent.command):
+        raise ValueError("the reward `reported` is for `agent: outside`, or for an agent function that returns it")
     if is_outside and recipe.cluster and recipe.cluster.agents:
         raise ValueError("outside agents need one gateway, so remove cluster.agents")
 

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from datetime import UTC, datetime
+from pathlib import Path
 from typing import Any
 
 from strop.agents.agent import Agent, find_agent
@@ -25,7 +26,7 @@ from strop.models.hardware import choose_device
 from strop.models.loading import files
 from strop.models.memory.cards import Card
 from strop.runs import checkpoints
-from strop.runs.folder import RunFolder
+from strop.runs.folder import RunFolder, by_step
 from strop.sampling.embedded.sampler import cache_capacity
 from strop.sampling.sampler import SamplingParams
 from strop.settings import refuse_unused
@@ -48,7 +49,7 @@ def resolve(recipe: Recipe, purpose: Purpose = "train", run: RunFolder | None = 
         job = Job(recipe.learner, plan.model, plan.model_config, recipe.cluster.learners)
         find_backend(recipe.learner.use).check(job)
     if purpose == "train":
-        plan = _checked_for_training(plan)
+        plan = _checked_for_training(plan, _stored_commits(run))
         train_tasks, longest_prompt = load_split(plan, "train")
         plan = replace(plan, train_tasks=train_tasks, longest_prompt=longest_prompt)
     held_out, longest_held_out = load_split(plan, "eval")
@@ -69,7 +70,12 @@ def _without_data(recipe: Recipe, purpose: Purpose, run: RunFolder | None, gpu: 
 
     is_same_model = info and info["recipe"]["model"]["path"] == recipe.model.path
     pinned = checkpoints.pinned_base(run) if run and is_same_model else None
-    path = str(pinned.resolve()) if pinned else checkpoints.weights_of(recipe.model.path)
+    weights = str(pinned.resolve()) if pinned else checkpoints.weights_of(recipe.model.path)
+    if Path(weights).is_dir() and recipe.model.revision:
+        refuse_unused(["model.revision"], "on a folder: it is for a model on the hub")
+    is_same_revision = info and info["recipe"]["model"].get("revision") == recipe.model.revision
+    commit = _stored_commits(run).get(weights) if is_same_revision else None
+    path = files.pinned(weights, commit or recipe.model.revision)
     device = choose_device("cpu" if recipe.cluster or gpu else recipe.device)
     model_config = _model_config(recipe, path)
     prompts: Prompts = Prompts(recipe, path, model_config, toolbox, first_day)
@@ -87,7 +93,7 @@ def _without_data(recipe: Recipe, purpose: Purpose, run: RunFolder | None, gpu: 
         purpose=purpose,
         model=recipe.model.model_copy(update={"path": path, "rope_tokens": rope_tokens}),
         model_config=model_config,
-        starts_from_a_run=not pinned and path != recipe.model.path,
+        starts_from_a_run=not pinned and weights != recipe.model.path,
         device=device,
         memory=memory,
         knows_card=knows_card,
@@ -105,7 +111,16 @@ def _without_data(recipe: Recipe, purpose: Purpose, run: RunFolder | None, gpu: 
     )
 
 
-def _checked_for_training(plan: Plan) -> Plan:
+def _stored_commits(run: RunFolder | None) -> dict[str, str]:
+    """Return the commit of each hub model that a run has trained with. One without a checkpoint starts afresh."""
+    if not (run and run.exists and by_step(run.path / "checkpoints")):
+        return {}
+    identity = run.info()["identity"]
+    models = [*identity["algorithm"]["teacher"], identity["model"]]
+    return {model["path"]: model["revision"] for model in models if model.get("revision")}
+
+
+def _checked_for_training(plan: Plan, commits: dict[str, str]) -> Plan:
     """Check what evaluation has no use for, and that all of the run's models fit the device."""
     recipe, runner = plan.recipe, plan.runner
     if recipe.sandbox.changed() and not (runner.toolbox.services.has_sandboxes or runner.grader.services.has_sandboxes):
@@ -114,7 +129,7 @@ def _checked_for_training(plan: Plan) -> Plan:
         raise InputError("eval.endpoint is for `strop eval`. Training evaluates the model that it trains.")
     check_user_functions(plan.algorithm)
     teachers = find_teachers(
-        recipe.algorithm.teacher, recipe.data.teacher_field, plan.prompts.tokenizer, plan.limits.max_context_tokens
+        recipe.algorithm.teacher, recipe.data.teacher_field, plan.prompts.tokenizer, plan.limits.max_context_tokens, commits
     )
     local_teachers = [path for path in set(teachers.paths.values()) if not plan.scorer_of(path)]
     memory = replace(

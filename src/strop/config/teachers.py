@@ -31,11 +31,16 @@ class Teachers:
         return self.paths[name]
 
 
-def find_teachers(settings: Sequence[TeacherSettings], row_field: str, tokenizer: Any, context_tokens: int) -> Teachers:
-    """Return the teachers, once each is known to share the student's `tokenizer` and to take its whole context."""
-    paths = {teacher.name: weights_of(teacher.path) for teacher in settings}
-    for path in paths.values():
+def find_teachers(settings: Sequence[TeacherSettings], row_field: str, tokenizer: Any, context_tokens: int, commits: Mapping[str, str]) -> Teachers:
+    """Return the teachers, once each is known to share the student's `tokenizer` and to take its whole context.
+
+    `commits` pins those on the hub that the run has used before.
+    """
+    paths = {}
+    for teacher in settings:
+        weights = weights_of(teacher.path)
         try:
+            path = paths[teacher.name] = files.pinned(weights, commits.get(weights))
             vocabulary, config = files.load_tokenizer(path).get_vocab(), files.load_config(path)
         except InputError as error:
             raise InputError(f"algorithm.teacher: {str(error).removeprefix('model: ')}") from None

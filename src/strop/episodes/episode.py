@@ -12,6 +12,10 @@ StopReason = Literal["finished", "tool_ended", "max_turns", "max_tokens", "max_c
 """Why an episode ended. See `Episode.stop_reason`."""
 CallStatus = Literal["ok", "malformed", "error", "timeout", "memory", "limit", "outage"]
 """How a tool call ended. See `Call.status`."""
+FAILED_STATUSES = ("error", "timeout", "memory", "limit")
+"""Those of a call in which the tool ran, and gave an error or reached a limit."""
+ERROR_NOTE = ".error"
+"""After a tool's name, it names the note that holds the last line of that tool's last failure in an episode."""
 Message = dict[str, Any]
 """A chat message in the form of OpenAI's Chat Completions, such as `{"role": "user", "content": "Hello"}`."""
 

@@ -19,6 +19,7 @@ from strop.config.describe import warn_of_dropped
 from strop.config.recipe import Recipe
 from strop.durable import atomically
 from strop.errors import InputError
+from strop.models.loading import hub
 from strop.models.loading.files import fingerprint
 from strop.reporting.metrics import Groups, compare, eval_names, flat
 from strop.reporting.terminal import Display
@@ -26,7 +27,7 @@ from strop.rewards.built_in import with_later_keys
 from strop.runs import episodes
 from strop.runs.folder import Metrics, RunFolder
 from strop.runs.journal import EvaluationJournal
-from strop.runtime import resume, stopping
+from strop.runtime import record, resume, stopping
 from strop.runtime.build import build
 from strop.runtime.session import launching, run_with, terminal
 from strop.sampling.sampler import Sampler
@@ -60,7 +61,7 @@ class Evaluation:
         self._tasks = self._plan.eval_tasks
         warn_of_dropped(self._held_out)
         self._path = str(self._checkpoint.model) if self._checkpoint else self._plan.model.path
-        self.weights = f"{endpoint.model} at {endpoint.url}" if endpoint else self._path
+        self.weights = f"{endpoint.model} at {endpoint.url}" if endpoint else hub.split(self._path)[0]
         """What is evaluated, in words for the user."""
         self.rows = [task.row for task in self._tasks]
         self.rewards = [reward.identity() for reward in self._plan.runner.grader.rewards]
@@ -74,7 +75,7 @@ class Evaluation:
         The journal is named by a hash of all that decides the results, so an edit to any of it starts afresh.
         """
         recipe = recipe_files.as_plain(self._plan.recipe)
-        parts = [recipe, _modification_times(recipe), fingerprint(self._path), self._held_out.fingerprint, self.rewards]
+        parts = [recipe, _modification_times(recipe), fingerprint(self._path), hub.split(self._path)[1], self._held_out.fingerprint, self.rewards]
         digest = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
         self.journal = EvaluationJournal(digest[:20])
 
@@ -98,7 +99,7 @@ class Evaluation:
         with atomically(path) as partial:
             folder = RunFolder(partial)
             folder.write_info({"created": created, "recipe": recipe, "evaluation": {"reward": self.rewards}})
-            resume.describe(folder, self._plan)
+            record.describe(folder, self._plan)
             episodes.store(folder, "eval", step, flat(groups))
             folder.add_metrics(step, eval_names(metrics))
 

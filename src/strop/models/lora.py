@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from strop.errors import InputError, shorten
 from strop.models import experts
-from strop.models.loading import files
+from strop.models.loading import files, hub
 from strop.models.settings import LoraSettings, ModelSettings
 
 
@@ -22,7 +22,8 @@ def adapt(network: Any, settings: ModelSettings, trained: Path | None, seed: int
         adapted = peft.PeftModel.from_pretrained(network, trained, is_trainable=True)
     else:
         adapted = _new_adapter(network, settings.lora, seed)
-    adapted.peft_config["default"].base_model_name_or_path = settings.path
+    config = adapted.peft_config["default"]
+    config.base_model_name_or_path, config.revision = hub.split(settings.path)
     return adapted
 
 

@@ -35,8 +35,11 @@ class ModelSettings(Settings):
     short_form: ClassVar[str] = "path"
 
     path: PathOrHubId = Field(min_length=1)
-    """A Hugging Face hub id, a model folder, a peft adapter's folder, or an earlier run, which stands for its last
-    checkpoint."""
+    """A Hugging Face hub id, a model folder, a peft adapter's folder, a run's checkpoint, or an earlier run, which
+    stands for its last checkpoint."""
+    revision: str | None = None
+    """A branch, tag or commit of a model on the hub. A run stays with the commit that it started from, whatever is
+    pushed to the hub later."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The precision to compute in: `auto` is bfloat16 on a GPU that has it, and float32 elsewhere. Master weights are
     always float32."""

@@ -2,9 +2,12 @@
 
 import logging
 import statistics
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from strop.algorithms.settings import AlgorithmSettings
+from strop.episodes.episode import ERROR_NOTE, FAILED_STATUSES, Episode
 from strop.runs.folder import Metrics
 
 log = logging.getLogger(__name__)
@@ -15,6 +18,27 @@ _COLLAPSED_ENTROPY = 0.1
 """As a share of the entropy at the run's start."""
 _MALFORMED_RISE = 0.15
 """In the share of tool calls that are malformed."""
+_FAILING_TOOL_SHARE = 0.9
+"""Of one tool's calls. Below it, the failures are more likely the model's, and something for it to learn from."""
+_UNGRADED_SHARE = 0.1
+"""Of the episodes, whose grading ran past a limit."""
+
+
+class _Digest:
+    """What the checks need of one step's episodes, which are too large to keep."""
+
+    def __init__(self, episodes: Sequence[Episode]) -> None:
+        calls = [call for episode in episodes for call in episode.calls if call.status != "malformed"]
+        self.calls = Counter(call.tool for call in calls)
+        self.failed_calls = Counter(call.tool for call in calls if call.status in FAILED_STATUSES)
+        self.notes = Counter(
+            (name, text)
+            for episode in episodes
+            for name, text in episode.notes.items()
+            if name == "timeout" or name.endswith(ERROR_NOTE)
+        )
+        self.has_advantages = any(any(episode.advantages) for episode in episodes)
+        self.has_turn_rewards = any(any(episode.turn_rewards) for episode in episodes)
 
 
 class Health:
@@ -25,16 +49,24 @@ class Health:
 
     def __init__(self, algorithm: AlgorithmSettings, has_tools: bool, earlier: Sequence[Metrics]) -> None:
         self._needs = algorithm.needs
+        self._weighs_parts = bool(algorithm.parts)
+        self._digests: deque[_Digest] = deque(maxlen=_WINDOW)
         self._has_tools = has_tools
         self._lines = [line for line in earlier if "groups" in line]  # that of step 0 has only an evaluation
         self._checks: list[Callable[[], str | None]] = []
         """Those that have not warned yet. Each returns its warning, or None."""
         if self._needs.sampling:
             self._checks = [self._no_tool_calls, self._zero_variance, self._entropy_collapse, self._more_malformed]
+            self._checks.append(self._failing_rewards)
+        self._watched_tools: set[str] = set()
 
-    def watch(self, line: Metrics, last_step: int) -> None:
-        """Take a step's metrics. A run that is shorter than the window is checked at its `last_step`."""
+    def watch(self, line: Metrics, last_step: int, episodes: Sequence[Episode] = ()) -> None:
+        """Take a step's metrics and episodes. A run that is shorter than the window is checked at its `last_step`."""
         self._lines.append(line)
+        self._digests.append(_Digest(episodes))
+        for tool in sorted(self._digests[-1].calls.keys() - self._watched_tools):
+            self._watched_tools.add(tool)
+            self._checks.append(partial(self._failing_tool, tool))
         if len(self._lines) < min(_WINDOW, last_step):
             return
         for check in list(self._checks):
@@ -69,13 +101,40 @@ class Health:
             has_signal = any(line["groups/tied"] != line["groups"] for line in recent)
         else:
             has_signal = any(line["reward/std"] for line in recent)
-        if has_signal:
+        # Equal totals still teach something if the estimator tells their turns or their parts apart.
+        has_finer_signal = any(
+            digest.has_advantages and (digest.has_turn_rewards or self._weighs_parts) for digest in self._digests
+        )
+        if has_signal or has_finer_signal:
             return None
         return (
             f"In the last {len(recent)} steps, all episodes of a task got the same reward (zero-variance groups), so "
             f"nothing is being learnt from it. With a mean of {_mean(recent, 'reward/mean'):.3g}, the tasks are all "
             "too easy or all too hard."
         )
+
+    def _failing_tool(self, tool: str) -> str | None:
+        calls = sum(digest.calls[tool] for digest in self._digests)
+        failed = sum(digest.failed_calls[tool] for digest in self._digests)
+        if calls < _WINDOW or failed < _FAILING_TOOL_SHARE * calls:
+            return None
+        return (
+            f"THE TOOL {tool} FAILED in {failed:,} of its last {calls:,} calls, so the model is learning to do without "
+            f"it. Its commonest error: {self._commonest(tool + ERROR_NOTE)}"
+        )
+
+    def _failing_rewards(self) -> str | None:
+        share = _mean(self._recent, "reward/timeouts") / max(_mean(self._recent, "episodes"), 1)
+        if share < _UNGRADED_SHARE:
+            return None
+        return (
+            f"{share:.0%} of the last {len(self._recent)} steps' episodes were not graded, and were trained on with "
+            f"their reward's `timeout_score`. Most often, {self._commonest('timeout')}."
+        )
+
+    def _commonest(self, note: str) -> str:
+        counts = sum((digest.notes for digest in self._digests), Counter[tuple[str, str]]())
+        return next((text for (name, text), _ in counts.most_common() if name == note), "the cause is not known")
 
     def _entropy_collapse(self) -> str | None:
         at_start, at_present = _mean(self._first, "entropy"), _mean(self._recent, "entropy")

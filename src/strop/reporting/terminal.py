@@ -14,7 +14,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from strop.episodes.episode import CallStatus, Episode, StopReason
+from strop.episodes.episode import FAILED_STATUSES, CallStatus, Episode, StopReason
 from strop.episodes.messages import text_of
 from strop.errors import shorten
 from strop.runs.folder import Metrics
@@ -100,6 +100,8 @@ class Display(logging.Handler):
         self._seconds_per_step = (time.monotonic() - self._started) / len(self._history)
         parts = [f"step {line['step']:>{len(str(last_step))}}/{last_step}"]
         parts += [f"{title} {line[name]:.3f}" for title, name in _headlines(line).items() if line[name] is not None]
+        if failed := sum(line.get(f"tools/{status}", 0) for status in FAILED_STATUSES):
+            parts.append(f"{failed} of {line['tools/calls']} calls failed")
         parts += [f"{line['time/step_s']:5.1f} s", f"{self._time_left()} left"]
         if _is_sampled(line):
             parts.append(_counts(line, "stop", StopReason))

@@ -1,5 +1,6 @@
 """Checks what a reward function returned, and makes it a plain `Verdict` before it leaves its worker."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,3 +63,13 @@ def verdicts(values: Any) -> list[Verdict]:
     if not _is_list_like(values):
         raise ValueError(f"a group reward returns a list, and this one returned {shorten(repr(values))}")
     return [_verdict(value) for value in values]
+
+
+def as_report(value: Any) -> str | None:
+    """Return what an agent has returned as its reward, as JSON. numpy's and torch's numbers become plain ones."""
+    return None if value is None else json.dumps(value, default=lambda number: number.tolist())
+
+
+def type_unless_none(value: Any) -> str | None:
+    """Return the name of the type of what an agent has returned to no purpose, which itself may not be picklable."""
+    return None if value is None else type(value).__name__

@@ -96,18 +96,23 @@ def newest_intact(run: RunFolder) -> Checkpoint | None:
 
 
 def choose(run: RunFolder, step: int | None) -> Checkpoint:
-    """Return the checkpoint of `step`, or the last one. It never falls back to other weights than those asked for."""
+    """Return the checkpoint of `step`, or the last one, for its weights. Only their files are needed and verified.
+
+    It never falls back to other weights than those asked for.
+    """
     run.info()  # raises unless it is a run folder that this version can read
     paths = by_step(run.path / "checkpoints")
     if not paths:
         raise InputError(f"{run.path} has no checkpoint yet")
     if step is not None and step not in paths:
         raise InputError(f"{run.path} has no checkpoint of step {step}. It has: {', '.join(map(str, paths))}.")
-    return _open(paths[max(paths) if step is None else step])
+    return _open(paths[max(paths) if step is None else step], within="model/")
 
 
 def weights_of(path: str) -> str:
-    """Resolve a model path: a run folder stands for its last checkpoint's model, and any other path for itself."""
+    """Resolve a model path: a run folder stands for its last checkpoint's model, and a checkpoint for its own."""
+    if Path(path, "checkpoint.json").is_file():
+        return str(_open(Path(path), within="model/").model.resolve())
     run = RunFolder(Path(path))
     return str(choose(run, None).model.resolve()) if run.exists else path
 
@@ -137,8 +142,8 @@ def pin_base(run: RunFolder, model: Path) -> Path:
     return base
 
 
-def _open(path: Path) -> Checkpoint:
-    """Read a checkpoint's record and verify its files, or raise a RunError that names the damaged one."""
+def _open(path: Path, within: str = "") -> Checkpoint:
+    """Read a checkpoint's record and verify its files in `within`, or raise a RunError that names the damaged one."""
     name = "checkpoint.json"  # always the file that is being read, for the error message
     try:
         record = json.loads((path / name).read_bytes())
@@ -146,7 +151,7 @@ def _open(path: Path) -> Checkpoint:
             record["step"], record["position"], tuple(record.get("pending", ())), record.get("kl_weight")
         )
         for name, checksum in record["crc32"].items():
-            if _checksum(path / name) != checksum:
+            if name.startswith(within) and _checksum(path / name) != checksum:
                 raise ValueError
     except (OSError, ValueError, KeyError, TypeError) as error:
         problem = error.strerror if isinstance(error, OSError) else "it is not as it was written"

@@ -5,6 +5,8 @@ from typing import Any
 
 import torch
 
+from strop.chat.chat import Chat
+from strop.chat.settings import ChatSettings
 from strop.durable import atomically
 from strop.errors import InputError, RunError
 from strop.models.loading import files
@@ -31,6 +33,8 @@ def export(checkpoint: Checkpoint, folder: Path) -> None:
             network = network.merge_and_unload()
         network.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
+        if tokenizer.chat_template:
+            files.add_end_ids(partial, Chat(tokenizer, ChatSettings(), None).stop_ids)
         if network.config.model_type in files.WITH_VISION:
             processor.copy_files(source, partial)
         del network

@@ -2,14 +2,16 @@
 
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator
-from typing import TypeVar
+from typing import IO, TypeVar, cast
 
 import torch
 import transformers
+from rich.console import Console
 
 from strop.config.plan import Plan
 from strop.config.recipe import Recipe
 from strop.errors import InputError, RunError
+from strop.reporting.stderr import LastingStderr
 from strop.reporting.terminal import Display
 from strop.runtime import stopping
 from strop.runtime.build import Parts
@@ -26,12 +28,13 @@ Launch = Callable[[Plan], contextlib.AbstractContextManager[Launcher]]
 def terminal() -> Iterator[Display]:
     """Show a command's progress and log, and explain it if the device runs out of memory."""
     bars = transformers.utils.logging
+    console = Console(file=cast(IO[str], LastingStderr(stopping.stop_for_lost_output)), highlight=False)
     with contextlib.ExitStack() as stack:
         if bars.is_progress_bar_enabled():  # they would come with every checkpoint
             stack.callback(bars.enable_progress_bar)
             bars.disable_progress_bar()
         try:
-            yield stack.enter_context(Display().open())
+            yield stack.enter_context(Display(console).open())
         except torch.OutOfMemoryError as error:
             cures = "`learner.micro_batch_tokens` or the context, or set `model.lora` or `learner.offload`"
             raise RunError(f"The device ran out of memory. Lower {cures}.\n{error}") from None
@@ -54,7 +57,7 @@ def launching(recipe: Recipe) -> Iterator[Launch]:
 
 
 def run_with(parts: Parts, work: Callable[[], Awaitable[T]]) -> T:
-    """Do the work in an event loop in which the parts are running. SIGINT and SIGTERM cancel it."""
+    """Do the work in an event loop in which the parts are running. A signal cancels it."""
 
     async def main() -> T:
         async with parts.running():

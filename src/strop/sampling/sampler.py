@@ -90,6 +90,9 @@ class ScorerSettings(SamplerSettings):
         return self
 
 
+_GREEDY_BELOW = 1e-5
+
+
 @dataclass(frozen=True)
 class SamplingParams:
     """How to sample one turn, as in vLLM's class of this name."""
@@ -98,13 +101,18 @@ class SamplingParams:
     seed: int = 0
     """It must be below 2 ** 63."""
     temperature: float = 1.0
-    """0 means greedy decoding."""
+    """0 means greedy decoding, and so does any value below 1e-5."""
     top_p: float = 1.0
     top_k: int = 0
     """0 keeps all tokens."""
     stop_ids: frozenset[int] = frozenset()
     stop_strings: tuple[str, ...] = ()
     """The token that completes one is kept whole, even if it runs past it."""
+
+    def __post_init__(self) -> None:
+        # Dividing logits by less could overflow, which would fail every request of the batch. vLLM has the same limit.
+        if self.temperature < _GREEDY_BELOW:
+            object.__setattr__(self, "temperature", 0.0)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from strop.errors import InputError, Outage, RunError
 from strop.sandbox.sandbox import Sandbox
 from strop.settings import refuse_unused
 from strop.tools.provider import Caller, Provider, ToolSettings
-from strop.tools.result import Observation
+from strop.tools.result import Observation, ToolResult, add_tool_reward, to_observation
 from strop.tools.schema import Signature, with_json_arguments
 from strop.workers.code import UserCode, is_async
 from strop.workers.host import Job, Outcome
@@ -35,6 +35,7 @@ class FunctionProvider(Provider):
     def __init__(self, settings: ToolSettings, code: UserCode) -> None:
         target = code.load()
         self._is_class = inspect.isclass(target)
+        self._has_close = hasattr(target, "close")
         self._takes_task = self._is_class and bool(inspect.signature(target).parameters)
         if self._is_class and settings.name:
             refuse_unused(["tools.name"], f"on the class {code.name}, whose tools have its methods' names")
@@ -89,11 +90,29 @@ class FunctionProvider(Provider):
                     raise RunError(f"The tool {name} did not start on {episode.origin}:\n{cause}")
                 yield partial(_in_order, asyncio.Lock(), run)
             finally:
-                closed = await uninterrupted(run(Job("close")))
-                if closed.status != "ok":
-                    cause = closed.cause or closed.status
-                    episode.notes[f"{name}.close"] = cause
-                    log.warning("%s could not be closed (%s).", name, cause)
+                self._record_closing(episode, await uninterrupted(run(Job("close", finish=_reward_and_rest))))
+
+    def _record_closing(self, episode: Episode, closed: Outcome) -> None:
+        name = self.name
+        if closed.status != "ok":
+            cause = closed.cause or closed.status
+            episode.notes[f"{name}.close"] = cause
+            log.warning("%s could not be closed (%s).", name, cause)
+            if closed.status == "outage" and not closed.traceback and self._has_close:  # it may have had a reward
+                episode.mark_outage(f"{name}.close: {cause}")
+            return
+        reward, has_more = closed.value
+        if reward is not None:
+            add_tool_reward(episode, name, reward)
+        if has_more:
+            log.warning("Of what %s.close returns, only the `reward` of a ToolResult is used.", name)
+
+
+def _reward_and_rest(value: Any) -> tuple[float | None, bool]:
+    """Return the reward in what `close` has returned, and whether there is anything else in it."""
+    if isinstance(value, ToolResult):
+        return to_observation(ToolResult(reward=value.reward), 1).reward, bool(value.text or value.images)
+    return None, value is not None
 
 
 def _public_methods(cls: type) -> dict[str, Callable[..., Any]]:

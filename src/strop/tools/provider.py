@@ -100,5 +100,5 @@ class Provider(abc.ABC):
         if outcome.status == "ok":
             return replace(outcome.value, seconds=outcome.seconds)  # type: ignore[no-any-return]
         cause = f"no result within {self.settings.timeout_s:g} s" if outcome.status == "timeout" else outcome.cause
-        status: CallStatus = "error" if outcome.status == "crashed" else outcome.status
+        status: CallStatus = "error" if outcome.status == "crashed" or outcome.status == "killed" else outcome.status
         return self._finish(Observation(f"Error: {cause}", status=status, seconds=outcome.seconds))

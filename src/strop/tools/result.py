@@ -6,9 +6,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from strop.episodes.episode import CallStatus
+from strop.episodes.episode import CallStatus, Episode
 from strop.episodes.image_files import as_url, is_pillow_image
-from strop.errors import InputError
+from strop.errors import InputError, RunError
 
 
 @dataclasses.dataclass(frozen=True)
@@ -64,6 +64,16 @@ def to_observation(value: Any, max_chars: int, keep_end: bool = False) -> Observ
     return dataclasses.replace(
         base, text=text, images=images, reward=reward, done=bool(result.done), truncated=base.truncated or excess > 0
     )
+
+
+def add_tool_reward(episode: Episode, tool: str, reward: float) -> None:
+    """Record a tool's reward as a part of the episode's, and as a reward for the latest turn."""
+    if not math.isfinite(reward):
+        raise RunError(f"The tool {tool} gave a reward that is no number on {episode.origin}.")
+    part = f"tool/{tool}"
+    episode.reward_parts[part] = episode.reward_parts.get(part, 0.0) + reward
+    if turns := episode.turns:
+        episode.reward_turn(len(turns) - 1, reward)
 
 
 def _as_text(value: Any) -> str:

@@ -8,14 +8,14 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from strop.episodes.episode import Call, Episode
-from strop.errors import InputError, Outage, RunError, did_you_mean, shorten
+from strop.episodes.episode import ERROR_NOTE, FAILED_STATUSES, Call, Episode
+from strop.errors import InputError, Outage, did_you_mean, shorten
 from strop.sandbox.files import files_of
 from strop.sandbox.settings import SandboxSettings
 from strop.shared_services import Services
 from strop.tools.built_in import providers_for
 from strop.tools.provider import Caller, Context, Provider, ToolSettings
-from strop.tools.result import Observation
+from strop.tools.result import Observation, add_tool_reward
 from strop.tools.schema import Schema
 from strop.tools.workspace import workspace_for
 from strop.workers.tasks import enter_concurrently, together
@@ -144,19 +144,11 @@ class Tools:
         for call, result in zip(calls, results, strict=True):
             if call.status == "outage":
                 raise Outage(f"{call.tool}: {result.text}")
+            if call.status in FAILED_STATUSES:
+                self._episode.notes[f"{call.tool}{ERROR_NOTE}"] = shorten(result.text.strip().rpartition("\n")[2])
             if result.reward is not None:
-                self._add_reward(call.tool, result.reward)
+                add_tool_reward(self._episode, call.tool, result.reward)
         return results
-
-    def _add_reward(self, tool: str, reward: float) -> None:
-        """Record a tool's reward as a part of the episode's, and as a reward for the turn that made the call."""
-        episode = self._episode
-        if not math.isfinite(reward):
-            raise RunError(f"The tool {tool} gave a reward that is no number on {episode.origin}.")
-        part = f"tool/{tool}"
-        episode.reward_parts[part] = episode.reward_parts.get(part, 0.0) + reward
-        if turns := episode.turns:
-            episode.reward_turn(len(turns) - 1, reward)
 
     async def _run(self, request: Request) -> Observation:
         if problem := request.error or self._problem(request):

@@ -42,13 +42,13 @@ class _JobServer:
         except BaseException as error:
             self._send(Outcome.of_error(error))
             return
-        _limit_memory(max_memory_mb)
+        limits = _Limits(max_memory_mb)
         self._send(Outcome("ok"))
         while True:
             job = self._receive()
             started = time.monotonic()
             outcome = self._run(runner, job)
-            self._send(replace(outcome, seconds=time.monotonic() - started))
+            self._send(replace(outcome, seconds=time.monotonic() - started, held_share=limits.held_share()))
 
     def _run(self, runner: JobRunner, job: Job) -> Outcome:
         try:
@@ -84,12 +84,32 @@ class _JobServer:
             self._channel.flush()
 
 
-def _limit_memory(megabytes: int) -> None:
-    """Cap what calls may add to the memory that the imports took. Only Linux enforces it."""
-    with contextlib.suppress(OSError, ValueError):
-        data_pages = int(Path("/proc/self/statm").read_text().split()[5])
-        limit = data_pages * resource.getpagesize() + megabytes * 2**20
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+class _Limits:
+    """Caps what calls may add to the memory that the imports took, and measures what they keep. It needs Linux."""
+
+    def __init__(self, max_memory_mb: int) -> None:
+        self._max_bytes = max_memory_mb * 2**20
+        self._at_start: tuple[int, int] | None = None
+        with contextlib.suppress(OSError, ValueError):
+            data_bytes, _ = self._at_start = _in_use()
+            resource.setrlimit(resource.RLIMIT_DATA, (data_bytes + self._max_bytes,) * 2)
+
+    def held_share(self) -> float:
+        """Return the share of the limit on memory or on open files, whichever is larger, that calls have kept."""
+        if not self._at_start:
+            return 0.0
+        try:
+            data_bytes, files = (now - before for now, before in zip(_in_use(), self._at_start, strict=True))
+        except (OSError, MemoryError):  # not even this much is left
+            return 1.0
+        max_files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+        return max(data_bytes / self._max_bytes, files / max_files)
+
+
+def _in_use() -> tuple[int, int]:
+    """Return this process's bytes of data and its number of open files."""
+    data_pages = int(Path("/proc/self/statm").read_text().split()[5])
+    return data_pages * resource.getpagesize(), len(os.listdir("/proc/self/fd"))
 
 
 def main() -> None:

@@ -112,7 +112,8 @@ def find(use: str | Callable[..., Any], kind: str, built_in: Collection[str] = (
     place, _, name = use.rpartition(":")
     if place == NOT_STORED:
         raise InputError(
-            f"{kind}: {name} was a Python object, which a run folder cannot hold. Name it as file.py:name."
+            f"{kind}: {name} was a Python object, which a run folder cannot hold. Name it as file.py:name, or in "
+            f"Python pass it again, as in strop.evaluate(run, {kind}=...)."
         )
     if not place:
         hint = f" {did_you_mean(use, built_in)}" if built_in and not use.endswith(".py") else ""

@@ -5,23 +5,21 @@ import contextlib
 import os
 import signal
 import subprocess
+import sys
 import threading
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from typing import IO
 
-# The guard is a background shell in the command's process group. It reads a pipe whose other end only the owner holds.
-# However the owner ends, the system closes that end, and the guard kills the group. A thread in the child would not do:
-# code that is stuck in C while holding the interpreter lock would never let it run. The guard lets go of the command's
-# output, so that a reader of that output sees its end when the command exits.
-_START_GUARD = "exec 3<&0; (exec >/dev/null 2>&1; read _ <&3; kill -9 0) &"
+_GUARD = [sys.executable, "-I", "-S", str(Path(__file__).with_name("guard.py"))]
 
 
 class GuardedProcess:
-    """A command in a process group of its own, which is killed when this process ends, even by SIGKILL.
+    """A command under a guard (`guard.py`), which kills it when this process ends, even by SIGKILL.
 
-    Worker processes, agent commands and inference servers are all started this way. Always call `kill` in the end,
-    since the guard and any background processes outlive the command.
+    Worker processes, agent commands and inference servers are all started this way. `popen` is the guard, which ends
+    with the command's status once nothing that the command started is left. Always call `kill` in the end.
     """
 
     def __init__(
@@ -36,7 +34,8 @@ class GuardedProcess:
     ) -> None:
         """`redirections` are in the shell's syntax, and must give the command its standard input."""
         self.popen = subprocess.Popen(
-            ["/bin/sh", "-c", f'{_START_GUARD} exec "$@" {redirections} 3<&-', "sh", *command],
+            [*_GUARD, "/bin/sh", "-c", f'exec "$@" {redirections}', "sh", *command],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=stdout,
             stderr=stderr,
@@ -56,9 +55,9 @@ class GuardedProcess:
         return await asyncio.wrap_future(status)
 
     def kill(self) -> None:
-        """Kill the command and the rest of its process group, without waiting for them."""
+        """Have the guard kill the command and all that it has started, without waiting for them."""
         guard_pipe = self.popen.stdin
         if guard_pipe and not guard_pipe.closed:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.popen.pid, signal.SIGKILL)
-            guard_pipe.close()
+            with guard_pipe, contextlib.suppress(BrokenPipeError):
+                os.write(guard_pipe.fileno(), b"\n")  # closing is not enough if a fork of this process has the pipe too
+            self.popen.send_signal(signal.SIGCONT)

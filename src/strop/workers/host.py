@@ -1,5 +1,6 @@
 """A call to the user's code (`Job`), how it ended (`Outcome`), and what makes it, in a worker or in the trainer."""
 
+import errno
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,19 +18,22 @@ class Interrupted(BaseException):
 class Outcome:
     """How a call to the user's code ended: with a value, or with the kind and the cause of its failure."""
 
-    status: Literal["ok", "error", "timeout", "memory", "outage", "crashed"]
+    status: Literal["ok", "error", "timeout", "memory", "outage", "crashed", "killed"]
+    """`crashed` is a worker's own end, and `killed` one from outside. The pool makes the latter a retry or an outage."""
     value: Any = None
     cause: str = ""
     """What went wrong, in one line that is fit to show to the policy."""
     traceback: str = ""
     seconds: float = 0.0
+    held_share: float = 0.0
+    """How much of its limit on memory, or on open files if that is more, the worker still held after the call."""
 
     @classmethod
     def of_error(cls, error: BaseException) -> "Outcome":
         """Return the outcome of a call that raised this exception."""
         if isinstance(error, Interrupted):
             return cls("timeout")
-        if isinstance(error, MemoryError):
+        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
             return cls("memory", cause="it ran out of memory")
         message = str(error) if isinstance(error, Outage | InputError) else ""
         cause = shorten(message or "".join(traceback.format_exception_only(error)).strip(), 1000)

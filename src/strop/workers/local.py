@@ -18,6 +18,9 @@ class InProcessWorker:
     Synchronous code cannot be stopped here: after a timeout, the call goes on in the background.
     """
 
+    held_share = 0.0
+    """It has no limits of its own."""
+
     def __init__(self, target: Any, own_thread: bool) -> None:
         self._runner = JobRunner(target)
         self._jobs: queue.SimpleQueue[tuple[Job, Future[Any]] | None] | None = None

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from dataclasses import replace
@@ -16,9 +15,12 @@ from strop.workers.code import UserCode
 from strop.workers.host import Job, Outcome
 from strop.workers.local import InProcessWorker
 from strop.workers.process import SubprocessWorker
+from strop.workers.supply import MAX_ATTEMPTS, ProcessSupply
 
 _MIN_INSTANCES = 64
 _MIN_SETUP_TIMEOUT_S = 30.0
+_NEGLIGIBLE_SHARE = 0.01
+"""A worker that holds less of its memory limit from earlier calls is as good as a new one."""
 
 Caller = Callable[[Job], Awaitable[Outcome]]
 """Runs a job on a worker that has been leased."""
@@ -65,8 +67,8 @@ class CodeSettings(Settings):
 class WorkerPool:
     """Runs one piece of the user's code, under limits on time, concurrency and rate that all episodes share.
 
-    Synchronous code runs in worker processes. The pool adds one only while calls wait for longer than a worker takes
-    to start, so fast code needs a single worker. Async code, and code with `in_process`, runs in this process.
+    Synchronous code runs in worker processes. Async code, and code with `in_process`, runs in this process. A failure
+    that is the worker's and not the call's never comes back as the call's: it is tried again, or else is an outage.
     """
 
     def __init__(
@@ -78,14 +80,15 @@ class WorkerPool:
         keeps_state: bool,
         main_thread: bool,
         imports: Sequence[str],
+        repeats_calls: bool = True,
     ) -> None:
         """`keeps_state` is for a class, of which each episode has an instance. With `main_thread`, synchronous code in
-        this process runs on the event loop's thread. A worker process imports `imports` before its first job.
+        this process runs on the event loop's thread. A worker process imports `imports` before its first job. Without
+        `repeats_calls`, a call that its worker has failed is an outage at once.
         """
         self._code = code
         self._settings = settings
-        self._keeps_state = keeps_state
-        self._imports = imports
+        self._repeats_calls = repeats_calls
         self._is_in_process = is_async or settings.in_process
         self._needs_thread = not is_async and not main_thread
         self.max_instances: int | None = None
@@ -95,11 +98,7 @@ class WorkerPool:
         self._instances = asyncio.Semaphore(self.max_instances) if self.max_instances else contextlib.nullcontext()
         self._calls = asyncio.Semaphore(settings.max_concurrent)
         self._next_call_time = 0.0
-        self._processes: list[SubprocessWorker] = []
-        self._idle: asyncio.Queue[SubprocessWorker | Exception] = asyncio.Queue()
-        self._starting: set[asyncio.Task[None]] = set()
-        self._waiting_calls = 0
-        self._startup_s = 0.1
+        self._processes = ProcessSupply(code, settings.max_memory_mb, keeps_state, imports)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -109,21 +108,24 @@ class WorkerPool:
                 pass
             yield
         finally:
-            for task in self._starting:
-                task.cancel()
-            for process in self._processes:
-                process.kill()
+            self._processes.close()
 
     async def call(self, job: Job) -> Outcome:
-        """Run one job on any free worker."""
-        async with self._calls, self._worker() as worker:
-            return await self._run(worker, job)
+        """Run one job on any free worker, and again on a new one if that worker was to blame for its failure."""
+        async with self._calls:
+            for attempt in range(1, MAX_ATTEMPTS + 1):
+                async with self._worker(new=attempt > 1) as worker:
+                    held_share = worker.held_share
+                    outcome = await self._run(worker, job)
+                if not (self._repeats_calls and _worker_is_to_blame(outcome, held_share)):
+                    break
+        return self._as_reported(outcome, held_share)
 
     @contextlib.asynccontextmanager
     async def lease(self) -> AsyncIterator[Caller]:
         """Reserve one worker for several jobs, so that an instance of a class can live on it."""
         async with self._instances, self._worker() as worker:
-            yield partial(self._call_on, worker)
+            yield partial(self._call_on, worker, worker.held_share)
 
     @contextlib.asynccontextmanager
     async def slot(self) -> AsyncIterator[None]:
@@ -139,71 +141,47 @@ class WorkerPool:
                 await asyncio.sleep(wait_s)
             self._next_call_time = time.monotonic() + 1 / rate
 
-    async def _call_on(self, worker: _Worker, job: Job) -> Outcome:
+    async def _call_on(self, worker: _Worker, held_share: float, job: Job) -> Outcome:
         if job.method in ("__init__", "close"):
             # Setting up and tidying up are not the policy's calls: a tight limit on those should not break these.
-            return await worker.run(job, max(self._settings.timeout_s, _MIN_SETUP_TIMEOUT_S))
-        async with self._calls:
-            return await self._run(worker, job)
+            outcome = await worker.run(job, max(self._settings.timeout_s, _MIN_SETUP_TIMEOUT_S))
+        else:
+            async with self._calls:
+                outcome = await self._run(worker, job)
+        return self._as_reported(outcome, held_share)
 
     async def _run(self, worker: _Worker, job: Job) -> Outcome:
         await self.pace()
         settings = self._settings
         if settings.is_service and isinstance(worker, InProcessWorker):
             return await worker.run(job, None)
-        outcome = await worker.run(job, settings.timeout_s)
+        return await worker.run(job, settings.timeout_s)
+
+    def _as_reported(self, outcome: Outcome, held_share: float) -> Outcome:
+        """Make an outage of a failure for which the policy cannot be blamed."""
+        settings = self._settings
+        if _worker_is_to_blame(outcome, held_share):
+            reason = "" if outcome.status == "killed" else ", in a worker that still held memory from earlier calls"
+            return replace(outcome, status="outage", cause=outcome.cause + reason)
         if settings.is_service and outcome.status in ("timeout", "memory", "crashed"):
             cause = outcome.cause or f"no result within {settings.timeout_s:g} s"
             return replace(outcome, status="outage", cause=cause)
         return outcome
 
     @contextlib.asynccontextmanager
-    async def _worker(self) -> AsyncIterator[_Worker]:
+    async def _worker(self, new: bool = False) -> AsyncIterator[_Worker]:
         if self._is_in_process:
             with contextlib.closing(InProcessWorker(self._code.load(), self._needs_thread)) as worker:
                 yield worker
             return
-        process = await self._take_process()
+        process = await (self._processes.start() if new else self._processes.take())
         try:
             yield process
         finally:
-            if process.alive:
-                self._idle.put_nowait(process)
-            else:
-                self._processes.remove(process)
-
-    async def _take_process(self) -> SubprocessWorker:
-        """Wait for an idle process, and start another whenever the wait has lasted as long as a start does."""
-        self._waiting_calls += 1
-        try:
-            patience_s = self._startup_s if self._processes else 0.0
-            while self._idle.empty():
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(patience_s):
-                        return _or_raise(await self._idle.get())
-                patience_s = self._startup_s
-                if self._idle.empty() and len(self._starting) < min(self._waiting_calls, os.cpu_count() or 1):
-                    task = asyncio.create_task(self._add_process())
-                    self._starting.add(task)
-                    task.add_done_callback(self._starting.discard)
-            return _or_raise(self._idle.get_nowait())
-        finally:
-            self._waiting_calls -= 1
-
-    async def _add_process(self) -> None:
-        """Start a process. If that fails, the error takes its place in the queue, so that a waiting call raises it."""
-        started = time.monotonic()
-        try:
-            process = SubprocessWorker(self._keeps_state)
-            self._processes.append(process)
-            await process.load(self._code, self._settings.max_memory_mb, self._imports)
-            self._idle.put_nowait(process)
-        except Exception as error:
-            self._idle.put_nowait(error)
-        self._startup_s = time.monotonic() - started
+            self._processes.give_back(process)
 
 
-def _or_raise(item: SubprocessWorker | Exception) -> SubprocessWorker:
-    if isinstance(item, Exception):
-        raise item
-    return item
+def _worker_is_to_blame(outcome: Outcome, held_share: float) -> bool:
+    """`held_share` is what the worker held before the call, or before the instance that the call was made on."""
+    may_lack_memory = outcome.status in ("memory", "crashed")
+    return outcome.status == "killed" or (may_lack_memory and held_share > _NEGLIGIBLE_SHARE)

@@ -5,20 +5,24 @@ import os
 import pickle
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 import cloudpickle
 
-from strop.errors import InputError
+from strop.errors import InputError, Outage
 from strop.workers.child import HEADER
 from strop.workers.code import UserCode
 from strop.workers.guarded import GuardedProcess
 from strop.workers.host import Job, Outcome
+from strop.workers.output import Relay
 
 _START_LIMIT_S = 300
 _INTERRUPT_GRACE_S = 1.0
+_MAX_PRINTED_BYTES = 20_000
+"""How much of what one call prints is shown."""
 _ROOT = str(Path(__file__).parents[2])
 _MAIN = f"import sys; sys.path.append({_ROOT!r}); from strop.workers.child import main; main()"
 
@@ -36,13 +40,25 @@ class SubprocessWorker:
                 [sys.executable, "-P", "-u", "-c", _MAIN],
                 environment=self._environment,
                 stdout=worker_socket.fileno(),
+                stderr=subprocess.PIPE,
                 # The socket becomes standard input. Prints go to standard error, or they would end up in our JSON.
                 redirections="<&1 >&2",
             )
-        self.alive = True
+        self._output = Relay(self._process.popen.stderr, _MAX_PRINTED_BYTES)
+        self._is_closed = False
+        self.has_worked = False
+        self.ran_out_of_memory = False
+        self.held_share = 0.0
+        """That of its last call's outcome."""
+        self.first_held_share: float | None = None
+        """That of its first whole use, in which code often loads what it keeps on purpose."""
+
+    @property
+    def alive(self) -> bool:
+        return not self._is_closed and self._process.popen.poll() is None
 
     async def load(self, code: UserCode, max_memory_mb: int, imports: Sequence[str]) -> None:
-        """Load the code in the worker, or raise an InputError that says why it does not load.
+        """Load the code in the worker, or raise an InputError that says why not, or an Outage if it was killed.
 
         `imports` are the modules that jobs will need. Importing them now keeps that out of a call's time limit.
         """
@@ -53,6 +69,8 @@ class SubprocessWorker:
             raise InputError(f"{code.name} cannot be sent to a worker ({error}). {cure}") from None
         setup = pickle.dumps((sys.path, self._environment, max_memory_mb, imports))
         outcome = await self._exchange([setup, pickled_code], _START_LIMIT_S)
+        if outcome.status == "killed":
+            raise Outage(f"{code.name}: {outcome.cause}")
         if outcome.status != "ok":
             if outcome.status == "error" and not outcome.traceback:  # it was an InputError
                 raise InputError(outcome.cause)
@@ -61,9 +79,18 @@ class SubprocessWorker:
 
     async def run(self, job: Job, timeout_s: float) -> Outcome:
         """Run one job. A timeout or a crash is an outcome, after which the worker may not be `alive`."""
+        if self._is_closed:
+            return Outcome("error", cause="its state was lost in an earlier call")
         if not self.alive:
-            return Outcome("crashed", cause="its state was lost in an earlier call")
-        return await self._exchange([cloudpickle.dumps(job)], timeout_s)
+            self.kill()
+            return Outcome("killed", cause="its worker ended between two calls")
+        self._output.renew()
+        outcome = await self._exchange([cloudpickle.dumps(job)], timeout_s)
+        self.has_worked = True
+        self.held_share = outcome.held_share
+        if outcome.status == "memory":
+            self.ran_out_of_memory = True
+        return outcome
 
     async def _exchange(self, messages: list[bytes], timeout_s: float) -> Outcome:
         answer = asyncio.ensure_future(self._ask(messages))
@@ -97,7 +124,10 @@ class SubprocessWorker:
             return outcome
         except (ConnectionError, EOFError):
             self.kill()
-            return Outcome("crashed", cause=f"its process ended with status {self._process.popen.returncode}")
+            status = self._process.popen.returncode
+            if status in (-signal.SIGKILL, -signal.SIGTERM):
+                return Outcome("killed", cause=f"its worker was killed from outside (status {status})")
+            return Outcome("crashed", cause=f"its process ended with status {status}")
 
     async def _read(self, size: int) -> bytearray:
         data = bytearray()
@@ -110,10 +140,11 @@ class SubprocessWorker:
 
     def kill(self) -> None:
         """Kill the worker and every process that it started."""
-        if self.alive:
-            self.alive = False
+        if not self._is_closed:
+            self._is_closed = True
             self._process.kill()
             self._process.popen.wait()
+            self._output.finish()
             # The next socket may get this one's number, so the loop must forget it first.
             asyncio.get_running_loop().remove_reader(self._socket)
             asyncio.get_running_loop().remove_writer(self._socket)

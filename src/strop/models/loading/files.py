@@ -3,7 +3,7 @@
 import contextlib
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 
 from strop.errors import InputError, shorten
 from strop.models import rope
+from strop.models.loading import hub
+from strop.settings import listed
 
 WITH_VISION = ("idefics3", "smolvlm", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
 """The kinds of model that can be given images. Others that have a vision tower take text only."""
@@ -25,7 +27,11 @@ def base_of(path: str) -> str | None:
     config = Path(path) / "adapter_config.json"
     if not config.is_file():
         return None
-    base = str(json.loads(config.read_bytes())["base_model_name_or_path"])
+    adapter = json.loads(config.read_bytes())
+    base = str(adapter["base_model_name_or_path"])
+    _, commit = hub.split(hub.at_commit(base, adapter.get("revision")))
+    if commit:
+        return hub.at_commit(base, commit)
     pinned = Path(path, "../../../base").resolve()  # a run's own copy, which moves with the run
     return str(pinned) if Path(base).name == "base" and pinned.is_dir() else base
 
@@ -47,11 +53,25 @@ def _reading(path: str) -> Iterator[None]:
         raise InputError(f"model: {path} does not load. {shorten(' '.join(str(error).split()), 400)}") from None
 
 
+def pinned(path: str, revision: str | None) -> str:
+    """Return a hub model's path at the commit that `revision` now names. A folder's path is returned as it is."""
+    if Path(path).is_absolute() or Path(path).is_dir():
+        return path
+    with _reading(path):
+        return hub.pinned(path, revision)
+
+
+def from_pretrained(cls: Any, path: str, **options: Any) -> Any:
+    """Call `from_pretrained` of one of transformers' classes, at the path's commit, and never with the model's code."""
+    name, commit = hub.split(path)
+    return cls.from_pretrained(name, revision=commit or "main", trust_remote_code=False, **options)
+
+
 def load_config(path: str) -> Any:
     """Return the transformers configuration of the model, or of an adapter's base."""
     path = full_model_of(path)
     with _reading(path):
-        return AutoConfig.from_pretrained(path, trust_remote_code=False)
+        return from_pretrained(AutoConfig, path)
 
 
 def network_class(config: Any) -> Any:
@@ -81,16 +101,27 @@ def load_tokenizer(path: str) -> Any:
     if not (Path(path) / "tokenizer_config.json").is_file():
         path = full_model_of(path)
     with _reading(path):
-        return AutoTokenizer.from_pretrained(path, trust_remote_code=False)
+        return from_pretrained(AutoTokenizer, path)
 
 
 def load_end_ids(path: str) -> list[int]:
     """Return the EOS token ids of the model's generation config."""
+    name, commit = hub.split(full_model_of(path))
     try:
-        ids = GenerationConfig.from_pretrained(full_model_of(path)).eos_token_id
+        ids = GenerationConfig.from_pretrained(name, revision=commit or "main").eos_token_id
     except OSError:
         return []
     return [ids] if isinstance(ids, int) else list(ids or ())
+
+
+def add_end_ids(folder: Path, ids: Iterable[int]) -> None:
+    """Make `generate` stop at these tokens too. A base model's own list lacks the chat template's end of a turn."""
+    file = folder / "generation_config.json"
+    if not file.exists():  # an adapter's folder has none
+        return
+    config = json.loads(file.read_bytes())
+    config["eos_token_id"] = list(dict.fromkeys([*listed(config.get("eos_token_id")), *sorted(ids)]))
+    file.write_text(json.dumps(config, indent=2) + "\n")
 
 
 def load_network(path: str, dtype: torch.dtype | None, rope_tokens: int | None = None) -> Any:
@@ -110,7 +141,7 @@ def load_network(path: str, dtype: torch.dtype | None, rope_tokens: int | None =
     attention = "eager" if getattr(config.get_text_config(), "attn_logit_softcapping", None) else None
     options = {"dtype": dtype or "auto", "attn_implementation": attention, "output_loading_info": True}
     with _reading(path):
-        loaded = network_class(config).from_pretrained(path, config=config, trust_remote_code=False, **options)
+        loaded = from_pretrained(network_class(config), path, config=config, **options)
     network, loading_info = loaded
     if missing := sorted(loading_info["missing_keys"]):
         raise InputError(f"model: {path} lacks {len(missing)} of its weights, such as {missing[0]}")
@@ -135,7 +166,7 @@ def fingerprint(path: str) -> str:
     The digest reads only samples of the weights, to stay quick.
     """
     if not Path(path).is_dir():
-        return path
+        return hub.split(path)[0]
     digest = hashlib.sha256()
     for file in sorted([*Path(path).glob("*.safetensors"), *Path(path).glob("*.bin")]):
         size = file.stat().st_size

@@ -12,15 +12,16 @@ from transformers.utils.hub import cached_file
 from strop.episodes.image_files import opened
 from strop.episodes.images import Image, with_patches
 from strop.errors import InputError, did_you_mean, shorten
-from strop.models.loading import files
+from strop.models.loading import files, hub
 
 _FILES = ("preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json")
 
 
 def copy_files(path: str, folder: Path) -> None:
     """Copy the processor's files into `folder`, so that a checkpoint or an export takes images as its model does."""
+    model, commit = hub.split(files.full_model_of(path))
     for name in _FILES:
-        if found := cached_file(files.full_model_of(path), name, _raise_exceptions_for_missing_entries=False):
+        if found := cached_file(model, name, revision=commit, _raise_exceptions_for_missing_entries=False):
             shutil.copyfile(found, folder / name)
 
 
@@ -63,7 +64,7 @@ class Processor:
     @cached_property
     def _stock(self) -> Any:
         try:
-            stock: Any = AutoProcessor.from_pretrained(self._path, trust_remote_code=False, **self._options)
+            stock: Any = files.from_pretrained(AutoProcessor, self._path, **self._options)
         except ImportError:
             raise InputError("model: its image processor needs torchvision. Install strop's extra `vision`.") from None
         except (OSError, ValueError, TypeError) as error:

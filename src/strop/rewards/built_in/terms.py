@@ -109,15 +109,18 @@ class ToolUse(_Term):
 
 
 class Reported(_Term):
-    """Gives the reward that an outside agent sent. It is read from the episode's notes, so rescoring finds it too."""
+    """Gives the reward that the agent returned or sent. It is read from the episode's notes, as rescoring needs."""
 
     def __init__(self, settings: RewardSettings, context: Context) -> None:
-        async def reported(text: str | None) -> Any:
+        async def reported(text: str | None, was_cut_short: bool) -> Any:
+            if text is None and was_cut_short:  # a limit ends an agent function before it can return
+                return {"score": 0.0, "unreported": 1.0}
             if text is None:
-                raise InputError("no outside agent reported one for this episode")
+                raise InputError("the agent reported none for this episode")
             return json.loads(text)
 
         super().__init__(settings, context, reported)
 
     def arguments(self, episode: Episode) -> tuple[Any, ...]:
-        return (episode.notes.get(REPORTED_NOTE),)
+        was_cut_short = episode.stop_reason != "finished" or "agent_error" in episode.notes
+        return episode.notes.get(REPORTED_NOTE), was_cut_short

@@ -90,7 +90,7 @@ def truncated(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     top_k, top_p = top_k[:, None], top_p[:, None]
     descending = descending * ((top_k == 0) | (torch.arange(descending.shape[1], device=descending.device) < top_k))
     sums = descending.cumsum(1)
-    descending = descending * ((top_p == 1) | (sums - descending < top_p * sums[:, -1:]))
+    descending = descending * ((top_p == 1) | (sums - descending < (top_p * sums[:, -1:]).clamp(min=1e-30)))
     return torch.zeros_like(weights).scatter(1, ids, descending)
 
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import pydantic
 
 from strop.errors import InputError
+from strop.models.loading import hub
 from strop.models.loading.files import fingerprint
 from strop.sampling.sampler import SamplerSettings
 from strop.sampling.servers.server import ServedModel, Server
@@ -48,6 +49,7 @@ def _is_same(name: str, path: str) -> bool:
     """Return whether the model that a server calls `name` is the one at `path`."""
     if Path(name).is_dir() and Path(path).is_dir():
         return fingerprint(name) == fingerprint(path)
+    path, _ = hub.split(path)
     return name == path or f"models--{path.replace('/', '--')}/" in name  # the hub's cache
 
 

@@ -18,6 +18,7 @@ from typing import Any, ClassVar, Self
 
 from strop.episodes.routes import ExpertChoices, normalize_choices
 from strop.errors import InputError, Outage, RunError
+from strop.models.loading import hub
 from strop.sampling.pool.replica import ReplicaSession
 from strop.sampling.sampler import Generation, SamplerSettings, SamplingParams, Scores, Usage
 from strop.sampling.servers import checks, sglang_router
@@ -129,7 +130,10 @@ class Server(abc.ABC):
 
     async def _spawn(self, path: str) -> None:
         settings = self._settings
-        flags, environment = self._launch_options(path)
+        name, commit = hub.split(path)
+        flags, environment = self._launch_options(name)
+        if commit:
+            flags = [*flags, "--revision", commit]
         command = shlex.split(settings.command) if settings.command else self.COMMAND
         address = ["--host", "127.0.0.1", "--port", str(self._port)]
         self._process = ServerProcess([*command, *flags, *address, *shlex.split(settings.flags)], environment)

@@ -42,7 +42,7 @@ class SaveCheckpoints(Callback):
         saving = checkpoints.saving(run.folder, run.progress, run.plan.recipe.train.keep_checkpoints)
         async with closed_in_a_thread(saving) as path:
             await run.updater.save(path)
-            await asyncio.to_thread(run.plan.prompts.tokenizer.save_pretrained, path / "model")
+            await asyncio.to_thread(run.plan.prompts.save, path / "model")
         self._saved_step = run.step
         for callback in run.callbacks:
             await callback.on_checkpoint(run.folder.path / "checkpoints" / step_name(run.step))

@@ -4,7 +4,7 @@ import contextlib
 
 from strop.config import recipe_files
 from strop.reporting.health import Health
-from strop.reporting.metrics import eval_names
+from strop.reporting.metrics import eval_names, flat
 from strop.reporting.trackers import TrackedRun, tracking
 from strop.runs.folder import Metrics
 from strop.training.run import Callback, Run, StepResult
@@ -62,4 +62,4 @@ class WatchHealth(Callback):
         self._health = Health(run.plan.algorithm, has_tools, run.folder.metrics())
 
     async def on_step(self, result: StepResult) -> None:
-        self._health.watch(result.metrics, self.run.last_step)
+        self._health.watch(result.metrics, self.run.last_step, flat([*result.groups, *result.dropped]))

@@ -1,6 +1,7 @@
 """The failures that strop explains in words. Any other exception is a bug, and shows its traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 
@@ -47,8 +48,22 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the nearest known name, or else lists all of them."""
     names = sorted(known)
     in_another_case = [candidate for candidate in names if candidate.lower() == name.lower()]
-    close = in_another_case or difflib.get_close_matches(name, names, n=1)
+    abbreviated = [candidate for candidate in names if "_" in candidate and name.lower() == _initials(candidate)]
+    # A slip of the fingers rarely changes the first letter. `steps` is near to `eps`, and has nothing to do with it.
+    similar = [near for near in difflib.get_close_matches(name, names) if _may_be_meant(name.lower(), near.lower())]
+    close = in_another_case or abbreviated or similar
     return f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(names) or 'none'}."
+
+
+def _initials(name: str) -> str:
+    """Return `lr` for `learning_rate`."""
+    return "".join(word[:1] for word in name.lower().split("_"))
+
+
+def _may_be_meant(written: str, name: str) -> bool:
+    shares_a_word = set(re.split(r"[\W_]", written)) & set(re.split(r"[\W_]", name))
+    is_one_slip = name[1:] in (written, written[1:]) or written[1:] == name or sorted(written) == sorted(name)
+    return written[:1] == name[:1] or bool(shares_a_word) or is_one_slip
 
 
 def shorten(text: str, limit: int = 200) -> str:

@@ -1,8 +1,9 @@
 """Plugins: parts that packages register as entry points, so that the core can offer them without importing them."""
 
 import functools
+import shlex
 from collections.abc import Iterator, Mapping
-from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, version
+from importlib.metadata import EntryPoint, PackageNotFoundError, entry_points, requires, version
 from typing import Any
 
 
@@ -39,3 +40,15 @@ class PluginRegistry(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._built_in) + len(_entry_points(self._group))
+
+
+def install_command(extra: str) -> str:
+    """Return the command that installs what one of strop's extras needs. Unlike `.[extra]`, it works in any folder."""
+    from packaging.requirements import Requirement
+
+    needed = []
+    for need in map(Requirement, requires("strop") or ()):
+        if need.marker and need.marker.evaluate({"extra": extra}):
+            need.marker = None
+            needed.append(str(need))
+    return f"pip install {shlex.join(needed)}"

@@ -1,5 +1,6 @@
 """The base of every recipe section. Each section is defined beside the component that it configures."""
 
+import typing
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -32,10 +33,26 @@ class Settings(pydantic.BaseModel):
                 raise ValueError(f"unknown key {key!r}. {did_you_mean(str(key), cls.model_fields)}")
         return value
 
+    @pydantic.field_validator("*", mode="before")
+    @classmethod
+    def _refuse_a_switch_for_a_number(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
+        if isinstance(value, bool):  # YAML reads `on` and `no` so, and pydantic would make them 1 and 0
+            kinds = _kinds_in(cls.model_fields[str(info.field_name)].annotation)
+            if bool not in kinds and kinds & {int, float}:
+                raise ValueError("expected a number, not true or false (which is also what YAML makes of on and off)")
+        return value
+
     def changed(self) -> set[str]:
         """Return the keys that do not have their defaults."""
         fields = type(self).model_fields
         return {key for key, value in self if value != fields[key].get_default(call_default_factory=True)}
+
+
+def _kinds_in(annotation: Any) -> set[Any]:
+    """Return the plain types in an annotation, such as float in `PositiveFloat | None`."""
+    if parts := typing.get_args(annotation):
+        return set().union(*map(_kinds_in, parts))
+    return {annotation} if isinstance(annotation, type) else set()
 
 
 def refuse_unused(keys: Iterable[str], circumstance: str) -> None:
@@ -101,8 +118,8 @@ def _names_a_file(text: str, path: Path) -> bool:
 
 
 def _is_data(text: str, path: Path) -> bool:
-    has_suffix = path.suffix.lower() in {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet", ".gz"}
-    return has_suffix or _names_a_file(text, path) or _is_local(text, path)
+    has_suffix = path.suffix.lower() in {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".xlsx", ".parquet", ".gz"}
+    return has_suffix or "*" in text or _names_a_file(text, path) or _is_local(text, path)
 
 
 def listed(value: Any) -> Any:

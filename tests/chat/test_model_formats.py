@@ -10,7 +10,7 @@ from strop.agents.transcript import demonstration_episode
 from strop.chat.chat import Chat
 from strop.chat.settings import ChatSettings
 from strop.data.conversations import conversation
-from strop.data.tasks import DataSettings
+from strop.data.settings import DataSettings
 
 
 async def lookup(city: str, year: int) -> str:

@@ -7,7 +7,8 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from strop.data.tasks import DataSettings, Tasks
+from strop.data.settings import DataSettings
+from strop.data.tasks import Tasks
 from strop.errors import InputError
 
 ROWS = [{"prompt": "Größe, bitte; danke", "answer": "1"}, {"prompt": 'Two\nlines, "quoted"', "answer": "007"}]

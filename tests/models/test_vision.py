@@ -25,7 +25,8 @@ from transformers import AutoProcessor
 import strop
 from strop.agents.episode_limits import EpisodeLimits
 from strop.config.resolve import resolve
-from strop.data.tasks import DataSettings, Task, Tasks, task_of
+from strop.data.settings import DataSettings
+from strop.data.tasks import Task, Tasks, task_of
 from strop.episodes.episode import Call, Episode
 from strop.episodes.image_files import as_url, opened
 from strop.episodes.images import without_patches

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 import strop
 from strop.agents.transcript import demonstration_episode
 from strop.data.conversations import conversation
-from strop.data.tasks import DataSettings
+from strop.data.settings import DataSettings
 from strop.errors import InputError
 from strop.recipes.gsm8k import solutions
 from strop.tools.provider import ToolSettings

@@ -51,7 +51,13 @@ class AgentFunction:
             use=code.name, timeout_s=_NO_LIMIT_S, max_concurrent=2**31, in_process=settings.in_process
         )
         self._pool = WorkerPool(
-            code, pool_settings, is_async=False, keeps_state=False, main_thread=False, imports=[as_report.__module__], repeats_calls=False
+            code,
+            pool_settings,
+            is_async=False,
+            keeps_state=False,
+            main_thread=False,
+            imports=[as_report.__module__],
+            repeats_calls=False,
         )
 
     def running(self) -> contextlib.AbstractAsyncContextManager[None]:

@@ -5,7 +5,6 @@
 """
 
 import contextlib
-import copy
 import time
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
@@ -47,8 +46,11 @@ class GroupRunner(Protocol):
 
 
 def new_episode(task: Task) -> Episode:
-    """Return a new episode of the task, which has its prompt and no turns yet."""
-    return Episode(copy.deepcopy(task.row), list(task.prompt), origin=task.origin)
+    """Return a new episode of the task, which has its prompt and no turns yet.
+
+    All of a task's episodes share its row, which may be large. The user's code is only ever given copies.
+    """
+    return Episode(task.row, list(task.prompt), origin=task.origin)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Grows an episode's token tree turn by turn. Sampled and demonstrated turns get their context in the same way."""
 
-import copy
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -99,7 +98,7 @@ def sampled_turn(parent: int | None, turn: Generation, text: str) -> Segment:
 def demonstration_episode(task: Conversation, chat: Chat, schemas: Sequence[Schema]) -> Episode:
     """Return the episode that there would be if the policy had written a supervised conversation's turns."""
     _check_called_tools(task.prompt, schemas)
-    episode = Episode(copy.deepcopy(task.row), reward=0.0, origin=task.origin)
+    episode = Episode(task.row, reward=0.0, origin=task.origin)
     transcript = Transcript(episode, chat)
     conversation = [with_reasoning_field(message) for message in task.prompt]
     for index in task.trained:

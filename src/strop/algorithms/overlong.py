@@ -4,7 +4,11 @@ from strop.episodes.episode import Episode
 
 
 def overrun(
-    episode: Episode, max_tokens_per_turn: int, max_context_tokens: int, share: float, max_response_tokens: int | None = None
+    episode: Episode,
+    max_tokens_per_turn: int,
+    max_context_tokens: int,
+    share: float,
+    max_response_tokens: int | None = None,
 ) -> float:
     """Return how far, from 0 to 1, the episode went into the last `share` of a limit.
 

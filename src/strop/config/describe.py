@@ -51,14 +51,19 @@ def show_plan(plan: Plan) -> None:
 
 
 def warn_of_dropped(tasks: Tasks) -> None:
-    """Say how many rows `data.overlong: drop` has left out, if any."""
+    """Say how many rows `data.overlong` and `data.bad_rows` have left out, if any."""
     if tasks.dropped:
         log.warning("%d rows were dropped because they are too long, such as %s.", len(tasks.dropped), tasks.dropped[0])
+    if tasks.bad:
+        log.warning("%d bad rows were dropped, such as %s", len(tasks.bad), tasks.bad[0])
 
 
 def _warn_of_leaks(plan: Plan) -> None:
-    training_rows = {json.dumps(task.row, sort_keys=True) for task in plan.train_tasks.all}
-    leaked = [task.origin for task in plan.eval_tasks if json.dumps(task.row, sort_keys=True) in training_rows]
+    if not plan.eval_tasks:
+        return
+    encode = json.JSONEncoder(sort_keys=True).encode
+    training_rows = {hash(encode(task.row)) for task in plan.train_tasks.all}
+    leaked = [task.origin for task in plan.eval_tasks if hash(encode(task.row)) in training_rows]
     if leaked:
         log.warning("%d evaluation rows are also training rows, such as %s.", len(leaked), leaked[0])
 

@@ -12,7 +12,8 @@ from strop.config.memory_plan import MemoryPlan
 from strop.config.prompts import Prompts
 from strop.config.recipe import Recipe
 from strop.config.teachers import Teachers
-from strop.data.tasks import DataSettings, Task, Tasks
+from strop.data.settings import DataSettings
+from strop.data.tasks import Task, Tasks
 from strop.learning.optimizer import Adam
 from strop.models.loading import hub
 from strop.models.settings import ModelSettings

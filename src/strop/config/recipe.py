@@ -13,7 +13,7 @@ from strop.config import recipe_files
 from strop.config.cluster import ClusterSettings
 from strop.config.recipe_checks import check_recipe
 from strop.config.train_settings import EvalSettings, TrainSettings
-from strop.data.tasks import DataSettings
+from strop.data.settings import DataSettings
 from strop.learning.learner import LearnerSettings
 from strop.models.settings import ModelSettings
 from strop.reporting.trackers import TrackerSettings

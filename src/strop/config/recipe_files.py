@@ -1,5 +1,6 @@
 """Recipes as files: finding and reading one, validating it with errors that name the line, and writing it out."""
 
+import logging
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -14,6 +15,8 @@ from strop.config.overrides import apply_override, as_spelled
 from strop.errors import InputError, did_you_mean, shorten
 from strop.settings import Settings, Typed
 from strop.workers.code import NOT_STORED
+
+log = logging.getLogger(__name__)
 
 S = TypeVar("S", bound=Settings)
 
@@ -40,6 +43,15 @@ def read(source: str | os.PathLike[str]) -> tuple[Path, dict[str, Any], yaml.Nod
     values, node = strict_yaml.parse(path.read_bytes(), path.name)
     if not isinstance(values, dict):
         raise InputError(f"{path.name}: a recipe is a mapping with at least the keys model, data and reward")
+    for keys in (["model", "lora"], ["cluster"]):
+        if strict_yaml.is_left_blank(node, keys):
+            place = f"{path.name} line {strict_yaml.line_of(node, keys)}"
+            log.warning(
+                "%s: `%s:` with nothing after it means none. For the defaults, write `%s: {}`.",
+                place,
+                keys[-1],
+                keys[-1],
+            )
     return path, values, node
 
 

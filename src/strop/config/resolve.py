@@ -18,7 +18,8 @@ from strop.config.prompts import Prompts
 from strop.config.recipe import Recipe
 from strop.config.splits import fair_sample, load_split
 from strop.config.teachers import Teachers, find_teachers
-from strop.data.tasks import DataSettings, Tasks
+from strop.data.settings import DataSettings
+from strop.data.tasks import Tasks
 from strop.errors import InputError
 from strop.learning.backend import Job
 from strop.learning.registry import find_backend
@@ -50,9 +51,9 @@ def resolve(recipe: Recipe, purpose: Purpose = "train", run: RunFolder | None = 
         find_backend(recipe.learner.use).check(job)
     if purpose == "train":
         plan = _checked_for_training(plan, _stored_commits(run))
-        train_tasks, longest_prompt = load_split(plan, "train")
+        train_tasks, longest_prompt = load_split(plan, "train", run)
         plan = replace(plan, train_tasks=train_tasks, longest_prompt=longest_prompt)
-    held_out, longest_held_out = load_split(plan, "eval")
+    held_out, longest_held_out = load_split(plan, "eval", run)
     return replace(
         plan,
         held_out=held_out,
@@ -129,7 +130,11 @@ def _checked_for_training(plan: Plan, commits: dict[str, str]) -> Plan:
         raise InputError("eval.endpoint is for `strop eval`. Training evaluates the model that it trains.")
     check_user_functions(plan.algorithm)
     teachers = find_teachers(
-        recipe.algorithm.teacher, recipe.data.teacher_field, plan.prompts.tokenizer, plan.limits.max_context_tokens, commits
+        recipe.algorithm.teacher,
+        recipe.data.teacher_field,
+        plan.prompts.tokenizer,
+        plan.limits.max_context_tokens,
+        commits,
     )
     local_teachers = [path for path in set(teachers.paths.values()) if not plan.scorer_of(path)]
     memory = replace(

@@ -2,44 +2,39 @@
 
 import logging
 import random
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
 from strop.config.plan import Plan
-from strop.data.conversations import Conversation, conversation
-from strop.data.files import Rows
+from strop.config.row_checks import check_rows
+from strop.data.conversations import conversation
+from strop.data.files import Rows, holds_only_text
+from strop.data.settings import DataSettings
 from strop.data.sources import SourceSettings, rows
-from strop.data.tasks import DataSettings, Task, Tasks, task_of
-from strop.errors import InputError
+from strop.data.tasks import Task, Tasks, task_of
 from strop.runs.best import best_rows
+from strop.runs.folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+_LIST = re.compile(r"""\[\s*["'\d-].*["'\d]\s*\]|\[\d\]""", re.S)
 
-def load_split(plan: Plan, split: Literal["train", "eval"]) -> tuple[Tasks, int]:
+
+def load_split(plan: Plan, split: Literal["train", "eval"], run: RunFolder | None) -> tuple[Tasks, int]:
     """Return the split's tasks, and the length in tokens of its longest prompt or conversation."""
-    lengths = [0]
-
-    def accept(task: Task) -> bool:
-        if isinstance(task, Conversation):
-            length = max(len(ids) for ids, _ in plan.prompts.demonstrate(task).turns_in_context())
-        else:
-            _check_row(plan, task, split)
-            length = len(plan.prompts.prompt_ids(task))
-        is_kept = _is_short_enough(plan, task, length)
-        if is_kept:
-            lengths.append(length)
-        return is_kept
-
     holds_conversations = not plan.algorithm.needs.sampling and (split == "train" or not plan.recipe.reward)
     if holds_conversations:
-        tasks = Tasks(plan.data, split, accept, conversation, partial(_conversation_rows, plan.data))
+        tasks = Tasks(plan.data, split, conversation, partial(_conversation_rows, plan.data))
     else:
-        tasks = Tasks(plan.data, split, accept, partial(_parse_task, plan))
+        tasks = Tasks(plan.data, split, partial(_parse_task, plan))
+    earlier = run.info().get("checked_rows", {}) if run and run.exists else {}
+    longest = check_rows(plan, tasks, split, earlier.get(split, {}))
     _warn_of_unseen_images(plan, tasks)
-    return tasks, max(lengths)
+    _warn_of_lists_as_text(plan.data, getattr(plan.data, split), tasks)
+    return tasks, longest
 
 
 def fair_sample(tasks: Tasks, max_tasks: int | None) -> list[Task]:
@@ -58,37 +53,8 @@ def _conversation_rows(data: DataSettings, source: SourceSettings, default_split
 
 def _parse_task(plan: Plan, row: dict[str, Any], origin: str, data: DataSettings, folder: Path) -> Task:
     task = task_of(row, origin, data, folder)
-    return replace(task, tools=plan.runner.toolbox.for_row(row, task.tools))
-
-
-def _check_row(plan: Plan, task: Task, split: str) -> None:
-    """Raise an InputError if the row lacks what a tool, a reward, the simulated user or a teacher needs of it."""
-    runner = plan.runner
-    runner.toolbox.check_row(task.row, runner.toolbox.chosen(task.tools))
-    for reward in runner.grader.rewards:
-        reward.check_row(task.row)
-    if runner.user:
-        runner.user.check_row(task.row)
-    if split == "train" and plan.teachers.paths:
-        plan.teachers.path_for(task.row)
-
-
-def _is_short_enough(plan: Plan, task: Task, length: int) -> bool:
-    """Unless the recipe says to drop overlong rows, one is an error."""
-    context, max_prompt = plan.limits.max_context_tokens, plan.data.max_prompt_tokens
-    is_conversation = isinstance(task, Conversation)
-    if not is_conversation and max_prompt and length > max_prompt:
-        limit = f"`data.max_prompt_tokens` is {max_prompt:,}. Raise that"
-    elif length > (context if is_conversation else context - 1):  # a prompt must leave room for one token
-        limit = f"the context is only {context:,}. Raise `rollout.max_context_tokens`"
-    else:
-        return True
-    if plan.data.overlong == "drop":
-        return False
-    what = "conversation" if is_conversation else "prompt"
-    raise InputError(
-        f"the {what} is {length:,} tokens as the model sees it, and {limit}, or set `data.overlong: drop`."
-    )
+    tools = plan.runner.toolbox.for_row(row, task.tools)
+    return task if tools is task.tools else replace(task, tools=tools)
 
 
 def _warn_of_unseen_images(plan: Plan, tasks: Tasks) -> None:
@@ -97,3 +63,19 @@ def _warn_of_unseen_images(plan: Plan, tasks: Tasks) -> None:
         unseen = [task.origin for task in tasks.all if task.row.get(field)]
         if unseen:
             log.warning("This model is given no images, though %d rows have some, such as %s.", len(unseen), unseen[0])
+
+
+def _warn_of_lists_as_text(data: DataSettings, sources: list[SourceSettings], tasks: Tasks) -> None:
+    """A table's cell `[0, 1]` may be two accepted answers or an interval, which only its author can tell."""
+    field = data.answer_field
+    for source, source_tasks in zip(sources, tasks.sources, strict=True):
+        if source.kind == "file" and holds_only_text(Path(str(source.use))):
+            origins = [task.origin for task in source_tasks if _LIST.fullmatch(str(task.row.get(field)).strip())]
+            if origins and field not in data.json_fields:
+                log.warning(
+                    "In %d rows, such as %s, the answer is written as a list, and is taken as one text. If it lists "
+                    "the accepted answers, set `data.json_fields: [%s]`.",
+                    len(origins),
+                    origins[0],
+                    field,
+                )

@@ -24,6 +24,27 @@ _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.
 _Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
 
 
+def _number(loader: _Loader, node: Any) -> Any:
+    """YAML 1.1 also reads 010 as 8 and 1:30 as 90."""
+    if ":" in node.value:
+        return node.value
+    if node.tag.endswith("float"):
+        return loader.construct_yaml_float(node)
+    return int(node.value) if re.fullmatch(r"[-+]?\d+", node.value) else loader.construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _number)
+_Loader.add_constructor("tag:yaml.org,2002:float", _number)
+
+
+def is_left_blank(node: yaml.Node | None, keys: Sequence[str]) -> bool:
+    """Return whether these nested keys are there with nothing after the last, not even `null`."""
+    for key in keys:
+        pairs = node.value if isinstance(node, yaml.MappingNode) else []
+        node = next((value_node for key_node, value_node in pairs if key_node.value == key), None)
+    return node is not None and node.tag.endswith("null") and not node.value
+
+
 def parse(text: str | bytes, name: str) -> tuple[Any, yaml.Node | None]:
     """Return the value of a file's bytes or of an override's text, and its syntax tree. Errors begin with `name`."""
     try:

@@ -31,7 +31,9 @@ class Teachers:
         return self.paths[name]
 
 
-def find_teachers(settings: Sequence[TeacherSettings], row_field: str, tokenizer: Any, context_tokens: int, commits: Mapping[str, str]) -> Teachers:
+def find_teachers(
+    settings: Sequence[TeacherSettings], row_field: str, tokenizer: Any, context_tokens: int, commits: Mapping[str, str]
+) -> Teachers:
     """Return the teachers, once each is known to share the student's `tokenizer` and to take its whole context.
 
     `commits` pins those on the hub that the run has used before.

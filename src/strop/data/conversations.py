@@ -1,13 +1,13 @@
 """Turns rows into whole conversations, for supervised fine-tuning (SFT)."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from strop.data.images import with_images
-from strop.data.tasks import DataSettings, Task, tool_names, with_preamble
-from strop.data.values import optional, required
+from strop.data.settings import DataSettings
+from strop.data.tasks import Task, tool_names, with_preamble
+from strop.data.values import optional, parsed_text, required
 from strop.errors import InputError, shorten
 
 
@@ -25,7 +25,7 @@ class Conversation(Task):
 
 def conversation(row: dict[str, Any], origin: str, settings: DataSettings, folder: Path | None = None) -> Conversation:
     """Parse a row for supervised training, or raise an InputError. Paths of images start at `folder`."""
-    given_messages = _parse_json_list(required(row, settings.messages_field, "data.messages_field"))
+    given_messages = _as_list(required(row, settings.messages_field, "data.messages_field"), settings.messages_field)
     row_messages = with_images(given_messages, row, settings.images_field, folder)
     if any(message.get("weight", 1) not in (0, 1) for message in row_messages):
         raise InputError("a message's weight must be 0 or 1")
@@ -43,7 +43,7 @@ def conversation(row: dict[str, Any], origin: str, settings: DataSettings, folde
     if trained[0] == 0:
         raise InputError("it begins with the assistant's message, which answers nothing")
 
-    tools = _parse_json_list(optional(row, settings.tools_field, "data.tools_field"))
+    tools = _as_list(optional(row, settings.tools_field, "data.tools_field"), settings.tools_field)
     schemas, names = None, None
     if isinstance(tools, list) and any(isinstance(tool, dict) for tool in tools):
         schemas = [_schema(tool) for tool in tools]
@@ -52,14 +52,10 @@ def conversation(row: dict[str, Any], origin: str, settings: DataSettings, folde
     return Conversation(row, origin, messages, names, trained, schemas, _thinking(row, settings.thinking_field))
 
 
-def _parse_json_list(value: Any) -> Any:
-    """Parse a list that is held as JSON text, as in CSV cells and many datasets. Return other values unchanged."""
-    if not (isinstance(value, str) and value.lstrip().startswith("[")):
-        return value
-    try:
-        return json.loads(value)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{shorten(repr(value), 60)} is not valid JSON: {error}") from None
+def _as_list(value: Any, field: str | None) -> Any:
+    """Parse a list that is held as text, as in CSV cells and many datasets. Return other values unchanged."""
+    is_text_of_a_list = isinstance(value, str) and value.lstrip().startswith("[")
+    return parsed_text(value, str(field)) if is_text_of_a_list else value
 
 
 def _schema(tool: Any) -> dict[str, Any]:

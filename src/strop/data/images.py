@@ -11,6 +11,7 @@ from strop.episodes.image_files import as_url
 from strop.episodes.messages import PLACEHOLDER, image_part, images_of, normalize_messages, parts_of, text_part
 from strop.errors import InputError
 from strop.settings import listed
+from strop.workers.code import strings_in
 
 _SOURCE_KEYS = ("image_url", "image", "url", "path")
 """The keys under which the formats in use put the image of a message's part."""
@@ -22,7 +23,7 @@ def with_images(messages: Any, row: dict[str, Any], field: str | None, folder: P
     The images in the row's `field` fill the messages' placeholders in order. If there is no placeholder, they open the
     first user message. Without a `field`, text that spells a placeholder stays text. Paths start at `folder`.
     """
-    urls = [as_url(image, folder) for image in listed(optional(row, field, "data.images_field") or [])]
+    urls = [as_url(image, folder, decodes=False) for image in listed(optional(row, field, "data.images_field") or [])]
     filler = _PlaceholderFiller(urls, folder, in_text=bool(field))
     if isinstance(messages, list):
         messages = [filler.fill(message) for message in messages]
@@ -40,6 +41,12 @@ def with_images(messages: Any, row: dict[str, Any], field: str | None, folder: P
             raise InputError("the row has images, and no user's message to show them in")
         first_user_message["content"] = [*map(image_part, urls), *parts_of(first_user_message["content"])]
     return filled
+
+
+def has_images_from_files(messages: list[Message], row: dict[str, Any]) -> bool:
+    """Return whether the messages have an image that the row only names, and does not hold."""
+    urls = [url for message in messages if not isinstance(message["content"], str) for url in images_of(message)]
+    return bool(urls) and not {text for _, text in strings_in(row)}.issuperset(urls)
 
 
 class _PlaceholderFiller:
@@ -68,7 +75,7 @@ class _PlaceholderFiller:
             return [part]
         if part.get("type") in ("image", "image_url"):
             source = next((part[key] for key in _SOURCE_KEYS if part.get(key)), None)
-            return [image_part(as_url(source, self._folder))] if source else self._next_image()
+            return [image_part(as_url(source, self._folder, decodes=False))] if source else self._next_image()
         if not (self._in_text and role in ("user", "tool") and PLACEHOLDER in str(part.get("text"))):
             return [part]
         parts: list[Any] = []

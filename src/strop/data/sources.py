@@ -1,7 +1,8 @@
 """Data sources: a file, a dataset on the Hugging Face hub, or a generator function."""
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -29,9 +30,9 @@ class SourceSettings(Settings):
     short_form: ClassVar[str] = "use"
 
     use: DataOrCode
-    """A file (`.jsonl`, `.ndjson`, `.json`, `.csv`, `.tsv` or `.parquet`; text files may be gzipped), a dataset on the
-    Hugging Face hub, a function that yields dicts (`file.py:name`), or for supervised training an earlier run's folder.
-    A function must yield the same rows every time, or the run cannot resume."""
+    """A file (`.jsonl`, `.ndjson`, `.json`, `.csv`, `.tsv`, `.xlsx` or `.parquet`; text files may be gzipped), a folder
+    of such files, a pattern such as `data/train-*.parquet`, a dataset on the Hugging Face hub, a function that yields
+    dicts (`file.py:name`), or for supervised training an earlier run's folder. A function must yield the same rows every time, or the run cannot resume."""
     weight: pydantic.PositiveFloat | None = None
     """This training source's share of the tasks, relative to the others, which weigh 1 unless they have a weight too.
     Each source goes through all of its own rows before it repeats one."""
@@ -70,6 +71,48 @@ class SourceSettings(Settings):
         return self
 
 
+class GivenRows:
+    """Rows that a recipe in Python gives directly, as a function that yields them."""
+
+    __name__ = "rows"
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+
+    def __call__(self) -> Iterator[Any]:
+        given = self._given
+        if _package_of(given) == "pandas":
+            return map(_without_missing, given.to_dict("records"))
+        return map(without_padding, given) if _package_of(given) == "datasets" else iter(given)
+
+    @classmethod
+    def around(cls, value: Any, prompt_fields: Collection[str]) -> Any:
+        """Return a recipe's `data.train` or `data.eval` with a function in the place of any rows that it holds."""
+        if _package_of(value) == "datasets" and isinstance(value, dict):
+            raise InputError(f"this holds the splits {', '.join(value)}. Give one of them, as in dataset['train'].")
+        if _package_of(value) in ("datasets", "pandas"):
+            return cls(value)
+        if isinstance(value, dict) and "use" in value:
+            return value | {"use": cls.around(value["use"], prompt_fields)}
+        if not (isinstance(value, list | tuple) and value):
+            return value
+        first = value[0]
+        is_a_row = isinstance(first, dict) and "use" not in first
+        if is_a_row and (len(value) > 1 or any(field in first for field in prompt_fields)):
+            return cls(value)
+        return [cls.around(entry, prompt_fields) for entry in value]
+
+
+def _package_of(value: Any) -> str:
+    return type(value).__module__.partition(".")[0]
+
+
+def _without_missing(row: dict[str, Any]) -> dict[str, Any]:
+    """pandas fills the fields that a row lacks with None or NaN."""
+    missing = {name for name, value in row.items() if value is None or (isinstance(value, float) and math.isnan(value))}
+    return {name: value for name, value in row.items() if name not in missing}
+
+
 def rows(source: SourceSettings, default_split: str) -> files.Rows:
     """Return the rows of a file, a function or a hub dataset, with the source's `fields` applied."""
     if source.kind == "function":
@@ -80,23 +123,26 @@ def rows(source: SourceSettings, default_split: str) -> files.Rows:
         found = _from_hub(str(source.use), source.subset, source.split or default_split)
     if not source.fields:
         return found
-    return ((origin, _select_fields(origin, row, source.fields)) for origin, row in found)
+    return ((origin, _select_fields(row, source.fields)) for origin, row in found)
 
 
 def read(place: str, subset: str | None = None, split: str = "train") -> Iterator[Any]:
-    """Return the bare rows of a hub dataset, or of a file that holds them. The built-in recipes read their data so."""
+    """Yield the bare rows of a hub dataset, or of a file that holds them. The built-in recipes read their data so."""
     source = SourceSettings(use=place)
     found = rows(source, split) if source.kind == "file" else _from_hub(place, subset, split)
-    return (row for _, row in found)
+    for origin, row in found:
+        if isinstance(row, InputError):
+            raise InputError(f"{origin}: {row}")
+        yield row
 
 
-def _select_fields(origin: str, row: Any, fields: dict[str, str]) -> Any:
+def _select_fields(row: Any, fields: dict[str, str]) -> Any:
     if not isinstance(row, dict):  # `plain_row` explains that
         return row
     try:
         return {new_name: required(row, old_name, "fields") for new_name, old_name in fields.items()}
     except InputError as error:
-        raise InputError(f"{origin}: {error}") from None
+        return error
 
 
 def _generated(source: SourceSettings) -> files.Rows:

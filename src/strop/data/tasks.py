@@ -1,79 +1,28 @@
-"""Turns rows into tasks, and orders them for training. The recipe's `data` section is defined here."""
+"""Turns rows into tasks, and orders them for training."""
 
 import functools
 import hashlib
 import itertools
 import json
 import random
-from collections.abc import Callable, Iterator, Sequence
+import re
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-import pydantic
-
+from strop.data import files
 from strop.data.files import Rows
-from strop.data.images import with_images
+from strop.data.images import has_images_from_files, with_images
+from strop.data.progress import with_progress
+from strop.data.settings import DataSettings
 from strop.data.sources import SourceSettings, rows
-from strop.data.values import optional, plain_row, required
+from strop.data.values import optional, parsed_text, plain_row, required, with_parsed_fields
 from strop.episodes.episode import Message
-from strop.episodes.messages import normalize_messages
 from strop.errors import InputError, shorten
-from strop.settings import OneOrMany, Settings, refuse_unused
 
-
-class DataSettings(Settings):
-    """The recipe's `data`: where the rows come from, and what their fields are called.
-
-    The whole row reaches tools, rewards and agents as `task`.
-    """
-
-    train: Annotated[list[SourceSettings], OneOrMany] = pydantic.Field(min_length=1)
-    """The source of the training rows, or a list of sources. Without weights, an epoch has every row of every source
-    once, shuffled by `seed`."""
-    eval: Annotated[list[SourceSettings], OneOrMany] = pydantic.Field(default_factory=list)
-    """The source of the held-out rows, or a list of sources. If it is set, evaluation runs at step 0 and at the end."""
-    prompt_field: str = "prompt"
-    """The row's field with its prompt: a string, or a list of OpenAI-style messages that ends with a user's or a
-    tool's."""
-    answer_field: str = "answer"
-    """The row's field with the gold value that built-in rewards compare with. Dots reach into nested fields, as in
-    `reward_model.ground_truth`."""
-    tools_field: str | None = "tools"
-    """A row that has this field gets only the tools that it names; in supervised training it may hold JSON schemas
-    instead. `null` turns that off."""
-    teacher_field: str = "teacher"
-    """The row's field that names its teacher for distillation, if `algorithm.teacher` is a list of named teachers."""
-    messages_field: str = "messages"
-    """For supervised training, the row's field with its conversation: OpenAI-style messages, which may be JSON text.
-    An assistant's message with `weight: 0` is only context."""
-    thinking_field: str | None = "enable_thinking"
-    """For supervised training, the row's field that turns reasoning on or off, for chat templates that take
-    `enable_thinking`."""
-    images_field: str | None = "images"
-    """The row's field that lists its images, as paths (from the data file's folder), data URLs, Pillow images or bytes.
-    Each takes the place of an `<image>` in the prompt; if there is none, they open the first user message."""
-    system_prompt: str | None = None
-    """A system prompt for every row. It goes before the text of a row's own system message."""
-    examples: list[Message] = pydantic.Field(default_factory=list)
-    """Few-shot messages that go after the system message and before every row's own messages."""
-    max_prompt_tokens: pydantic.PositiveInt | None = None
-    """A prompt with more tokens than this is overlong, and `overlong` says what happens to its row."""
-    overlong: Literal["error", "drop"] = "error"
-    """Whether a row whose prompt is too long, or fills the context, is an error or is dropped. `run.json` lists the
-    training rows that were dropped."""
-
-    @pydantic.field_validator("examples")
-    @classmethod
-    def _check_examples(cls, examples: list[Message]) -> list[Message]:
-        return normalize_messages(examples) if examples else []
-
-    @pydantic.field_validator("eval")
-    @classmethod
-    def _refuse_weights(cls, sources: list[SourceSettings]) -> list[SourceSettings]:
-        if any(source.weight for source in sources):
-            refuse_unused(["weight"], "on evaluation, which takes every row once")
-        return sources
+_MESSAGES_AS_TEXT = re.compile(r"""(?=\s*\[\s*\{\s*["'](?:role|content)["']\s*:).*\}\s*\]\s*$""", re.S)
+"""A list of messages that a table holds as the text of one cell."""
 
 
 @dataclass(frozen=True)
@@ -89,6 +38,26 @@ class Task:
     """The names of the tools that the row asks for. None means all."""
 
 
+class _TaskWithImageFiles(Task):
+    """A task that reads its images only while it is in use, since those of all tasks may not fit in memory."""
+
+    def __init__(self, task: Task, parse_again: Callable[[], Task]) -> None:
+        vars(self).update(row=task.row, origin=task.origin, tools=task.tools, _parse_again=parse_again)
+
+    @property
+    def prompt(self) -> list[Message]:  # type: ignore[override]
+        return _recent_prompt(vars(self)["_parse_again"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Task, (self.row, self.origin, self.prompt, self.tools)  # another machine may not have the files
+
+
+@functools.lru_cache(8)
+def _recent_prompt(parse: Callable[[], Task]) -> list[Message]:
+    """A group's episodes start together, and so share one copy."""
+    return parse().prompt
+
+
 class Tasks:
     """All tasks of the training or the evaluation split, held in memory."""
 
@@ -96,49 +65,76 @@ class Tasks:
         self,
         settings: DataSettings,
         split: Literal["train", "eval"],
-        accept: Callable[[Task], bool] = lambda task: True,
         parse: Callable[[dict[str, Any], str, DataSettings, Path], Task] | None = None,
         read: Callable[[SourceSettings, str], Rows] = rows,
     ) -> None:
-        """Read every row with `read`, and turn it into a task with `parse`, which is `task_of` unless given.
-
-        `accept` sees every task. It may raise an InputError, or return False to drop the task.
-        """
-        self.sources: list[list[Task]] = []
-        """The tasks of each source."""
+        """Read every row with `read`, and turn it into a task with `parse`, which is `task_of` unless given."""
+        self._settings = settings
+        self._split = split
+        self._parse = parse or task_of
         self.dropped: list[str] = []
-        """The origins of the rows that `accept` turned down."""
-        parse = parse or task_of
-        sources: list[SourceSettings] = getattr(settings, split)
-        for source in sources:
-            tasks = []
-            folder = Path(str(source.use)).parent if source.kind == "file" else Path()
-            for origin, value in read(source, "train" if split == "train" else "test"):
-                try:
-                    task = parse(plain_row(value), origin, settings, folder)
-                    if accept(task):
-                        tasks.append(task)
-                    else:
-                        self.dropped.append(origin)
-                except InputError as error:
-                    raise InputError(f"{origin}: {error}") from None
+        """The origins of the rows that were left out for being too long."""
+        self.bad: list[str] = []
+        """The origin and the fault of each row that `data.bad_rows: drop` has left out."""
+        self.checks: dict[str, Any] = {}
+        """What checking the rows has found, which a run stores so that a resume need not check them again."""
+        found = [(source, read(source, "train" if split == "train" else "test")) for source in self._source_settings]
+        self._keep([list(self._tasks_of(source, source_rows)) for source, source_rows in found])
+
+    @property
+    def _source_settings(self) -> list[SourceSettings]:
+        return self._settings.train if self._split == "train" else self._settings.eval
+
+    def _tasks_of(self, source: SourceSettings, source_rows: Rows) -> Iterator[Task]:
+        settings = self._settings
+        folder = files.folder_of(Path(str(source.use))) if source.kind == "file" else Path()
+        for origin, value in with_progress(source_rows, "read"):
+            try:
+                row = plain_row(with_parsed_fields(value, settings.json_fields))
+                task = self._parse(row, origin, settings, folder)
+            except InputError as error:
+                self.refuse(origin, str(error))
+                continue
+            if type(task) is Task and has_images_from_files(task.prompt, task.row):
+                task = _TaskWithImageFiles(task, functools.partial(self._parse, row, origin, settings, folder))
+            yield task
+
+    def refuse(self, origin: str, fault: str) -> None:
+        """Raise an InputError for a bad row, or with `data.bad_rows: drop` count it."""
+        if self._settings.bad_rows == "error":
+            raise InputError(f"{origin}: {fault}")
+        self.bad.append(f"{origin}: {fault}")
+
+    def leave_out(self, positions: Collection[int]) -> None:
+        """Remove the tasks at these positions of `all`."""
+        if positions:
+            position = itertools.count()
+            self._keep([[task for task in tasks if next(position) not in positions] for tasks in self.sources])
+
+    def _keep(self, tasks_by_source: list[list[Task]]) -> None:
+        sources = self._source_settings
+        for source, tasks in zip(sources, tasks_by_source, strict=True):
             if not tasks:
                 name = getattr(source.use, "__name__", source.use)
                 missing = "rows that are short enough" if self.dropped else "rows"
-                raise InputError(f"data.{split}: {name} has no {missing}")
-            self.sources.append(tasks)
+                cause = f" but bad ones, such as {self.bad[0]}" if self.bad else ""
+                raise InputError(f"data.{self._split}: {name} has no {missing}{cause}")
+        self.sources = tasks_by_source
+        """The tasks of each source."""
         self.all = list(itertools.chain.from_iterable(self.sources))
         if any(source.weight for source in sources):
             self._weights = [source.weight or 1.0 for source in sources]
         else:
             self._weights = [float(len(tasks)) for tasks in self.sources]
+        vars(self).pop("fingerprint", None)
 
     @functools.cached_property
     def fingerprint(self) -> str:
         """A hash of the tasks and their weights. It survives moving a file, or saving it in another format."""
         digest = hashlib.sha256(repr(self._weights).encode())
+        encoder = json.JSONEncoder(sort_keys=True)
         for task in self.all:
-            digest.update(json.dumps([task.row, task.prompt, task.tools], sort_keys=True).encode())
+            digest.update(encoder.encode([task.row, task.prompt, task.tools]).encode())
         return f"{len(self.all):,} rows ({digest.hexdigest()[:12]})"
 
     def order(self, seed: int) -> Iterator[Task]:
@@ -168,6 +164,10 @@ def _weighted_round_robin(weights: Sequence[float]) -> Iterator[int]:
 def task_of(row: dict[str, Any], origin: str, settings: DataSettings, folder: Path | None = None) -> Task:
     """Parse a row for RL, or raise an InputError. Paths of images start at `folder`; without one, no file is read."""
     prompt = required(row, settings.prompt_field, "data.prompt_field")
+    if isinstance(prompt, str) and _MESSAGES_AS_TEXT.match(prompt):
+        prompt = parsed_text(prompt, settings.prompt_field)
+        if settings.prompt_field in row:
+            row = row | {settings.prompt_field: prompt}
     if not isinstance(prompt, str | list):
         raise InputError(
             f"the field {settings.prompt_field!r} must be text or a list of messages, not {shorten(repr(prompt), 60)}"
@@ -192,6 +192,8 @@ def with_preamble(messages: list[Message], settings: DataSettings) -> list[Messa
 
 def tool_names(tools: Any, settings: DataSettings) -> list[str] | None:
     """Return the names in a row's tools field, or None if the row does not choose its tools."""
+    if isinstance(tools, str) and tools.lstrip().startswith("["):
+        tools = parsed_text(tools, str(settings.tools_field))
     if isinstance(tools, str):  # a CSV cell
         return tools.replace(",", " ").split() or None
     if tools is None or (isinstance(tools, list) and all(isinstance(name, str) for name in tools)):

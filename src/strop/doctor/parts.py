@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from strop.doctor.finding import Finding
 from strop.errors import InputError
-from strop.plugins import version_of
+from strop.plugins import install_command, version_of
 from strop.sampling.servers.server import Server
 from strop.sampling.servers.sglang import Sglang
 from strop.sampling.servers.vllm import Vllm
@@ -60,7 +60,7 @@ def find_extras() -> Iterator[Finding]:
 
 def _find_extra(extra: str, requirements: list[Requirement]) -> Finding:
     name = f"the extra {extra}"
-    cure = f"In strop's folder: pip install '.[{extra}]'"
+    cure = install_command(extra)
     installed, problems = [], []
     for requirement in requirements:
         version = version_of(requirement.name)

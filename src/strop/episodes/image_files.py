@@ -35,12 +35,12 @@ def looks_like_an_image(data: bytes) -> bool:
     return data.startswith((b"\x89PNG", b"\xff\xd8", b"GIF8", b"RIFF", b"BM", b"II*\0", b"MM\0*"))
 
 
-def as_url(value: Any, folder: Path | None = Path()) -> str:
+def as_url(value: Any, folder: Path | None = Path(), decodes: bool = True) -> str:
     """Return an image as a data URL, or raise an InputError.
 
     It may be given as a data URL, a file's path or bytes, a Pillow image, or the `{bytes, path}` of Hugging Face's
     datasets. A path is relative to `folder`. If that is None, paths are refused, since a client must not be able to
-    have a server read its files.
+    have a server read its files. Without `decodes`, damage past a file's header is found only when it is `opened`.
     """
     if isinstance(value, dict):
         candidates = [value.get(key) for key in ("bytes", "url", "image", "path")]
@@ -50,9 +50,9 @@ def as_url(value: Any, folder: Path | None = Path()) -> str:
     if isinstance(value, str | os.PathLike):
         if folder is None:
             raise InputError("an image must be sent as a data URL")
-        return _from_file(os.fspath(value), folder)
+        return _from_file(os.fspath(value), folder, decodes)
     if isinstance(value, bytes):
-        return _from_bytes(value)
+        return _from_bytes(value, decodes)
     if not is_pillow_image(value):
         raise InputError(f"{shorten(repr(value), 60)} is not an image")
     file = io.BytesIO()
@@ -71,21 +71,25 @@ def opened(url: str) -> "Image":
         content = base64.b64decode(data)
     except ValueError:
         raise InputError("an image's data URL is not valid base64") from None
-    return _decoded(content)[0]
+    with _explaining_errors():
+        return _as_rgb(_undecoded(content)[0])
 
 
-def _from_file(name: str, folder: Path) -> str:
+def _from_file(name: str, folder: Path, decodes: bool) -> str:
     if name.startswith(("http://", "https://")):
         raise InputError(f"strop does not fetch the image {shorten(name, 100)}. Download it, and give its path.")
     try:
         with (folder / os.path.expanduser(name.removeprefix("file://"))).open("rb") as file:
-            return _from_bytes(file.read(MAX_BYTES + 1))
+            return _from_bytes(file.read(MAX_BYTES + 1), decodes)
     except (OSError, ValueError) as error:
         raise InputError(f"cannot read the image {shorten(name, 100)!r}: {getattr(error, 'strerror', error)}") from None
 
 
-def _from_bytes(data: bytes) -> str:
-    image, kind = _decoded(data)
+def _from_bytes(data: bytes, decodes: bool) -> str:
+    with _explaining_errors():
+        image, kind = _undecoded(data)
+        if decodes or kind not in _SHOWN_BY_BROWSERS:
+            image = _as_rgb(image)
     return _url(data, kind) if kind in _SHOWN_BY_BROWSERS else as_url(image)
 
 
@@ -93,16 +97,14 @@ def _url(data: bytes, kind: str) -> str:
     return f"data:image/{kind.lower()};base64,{base64.b64encode(data).decode()}"
 
 
-def _decoded(data: bytes) -> tuple["Image", str]:
-    """Return the image in RGB, and the name of its file format."""
+def _undecoded(data: bytes) -> tuple["Image", str]:
+    """Read the file's header, and return the image and the name of its format."""
     from PIL import Image
 
     if len(data) > MAX_BYTES:
         raise InputError(f"the image is larger than {MAX_BYTES // 10**6} MB. Scale it down.")
-    with _explaining_errors():
-        image = Image.open(io.BytesIO(data), formats=_FORMATS)
-        kind = "JPEG" if image.format == "MPO" else str(image.format)  # an MPO is a JPEG with further frames
-        return _as_rgb(image), kind
+    image = Image.open(io.BytesIO(data), formats=_FORMATS)
+    return image, "JPEG" if image.format == "MPO" else str(image.format)  # an MPO is a JPEG with further frames
 
 
 @contextlib.contextmanager

@@ -75,7 +75,14 @@ class Evaluation:
         The journal is named by a hash of all that decides the results, so an edit to any of it starts afresh.
         """
         recipe = recipe_files.as_plain(self._plan.recipe)
-        parts = [recipe, _modification_times(recipe), fingerprint(self._path), hub.split(self._path)[1], self._held_out.fingerprint, self.rewards]
+        parts = [
+            recipe,
+            _modification_times(recipe),
+            fingerprint(self._path),
+            hub.split(self._path)[1],
+            self._held_out.fingerprint,
+            self.rewards,
+        ]
         digest = hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
         self.journal = EvaluationJournal(digest[:20])
 
@@ -89,7 +96,8 @@ class Evaluation:
             groups, metrics = stopping.run(self._play_with_endpoint(display))
         else:
             groups, metrics = self._play_with_sampler(display)
-        return groups, {"weights": self.weights, "dropped_rows": len(self._held_out.dropped)} | metrics
+        dropped_rows = len(self._held_out.dropped) + len(self._held_out.bad)
+        return groups, {"weights": self.weights, "dropped_rows": dropped_rows} | metrics
 
     def store(self, path: Path, groups: Groups, metrics: Metrics) -> None:
         """Write the results as a run folder, which can be viewed, rescored and compared with."""

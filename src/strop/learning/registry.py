@@ -4,7 +4,7 @@ from strop.errors import InputError, did_you_mean
 from strop.learning.backend import Backend
 from strop.learning.fsdp import Fsdp2Backend
 from strop.learning.sharding_plan import NATIVE_PLAN
-from strop.plugins import PluginRegistry
+from strop.plugins import PluginRegistry, install_command
 
 _BACKENDS = PluginRegistry("learners", {"native": Fsdp2Backend(NATIVE_PLAN)})
 
@@ -16,5 +16,5 @@ def find_backend(name: str) -> Backend:
     try:
         backend: Backend = _BACKENDS[name]
     except ImportError as error:
-        raise InputError(f"learner: {name} does not import ({error}). Install it: pip install '.[{name}]'") from None
+        raise InputError(f"learner: {name} does not import ({error}). Install it: {install_command(name)}") from None
     return backend

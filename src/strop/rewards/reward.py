@@ -96,10 +96,7 @@ class Reward:
 
     def arguments(self, episode: Episode) -> tuple[Any, ...]:
         """Return what the function is called with for this episode."""
-        # It gets a copy, so that a reward in this process can no more change the record than one in a worker. Segments
-        # are large and immutable, so they are shared.
-        without_segments = copy.deepcopy(replace(episode, segments=[]))
-        return (replace(without_segments, segments=list(episode.segments)),)
+        return (episode,)
 
     def check_row(self, row: dict[str, Any]) -> None:
         """Raise an InputError if no episode on this row could be graded."""
@@ -135,6 +132,8 @@ class Reward:
             job = Job(None, ([self.arguments(episode)[0] for episode in episodes],), finish=verdicts)
         else:
             job = Job(None, self.arguments(first), finish=one_verdict)
+        if self.pool.is_in_process:
+            job = replace(job, prepare=_given_copies)
         outcome = await self.pool.call(job)
         if outcome.status == "ok" and len(outcome.value) == len(episodes):
             return list(outcome.value)
@@ -152,6 +151,17 @@ class Reward:
             f"The reward {self.name} failed on {first.origin}:\n{problem}\n"
             f"Row: {shorten(repr(first.task), 500)}\nReply: {shorten(repr(first.reply), 500)}"
         )
+
+
+def _given_copies(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a reward in this process, so that it can no more change the record than one in a worker can."""
+    return lambda *arguments: function(*map(_copied, arguments))
+
+
+def _copied(value: Any) -> Any:
+    if isinstance(value, Episode):  # segments are large and immutable, so they are shared
+        return replace(copy.deepcopy(replace(value, segments=[])), segments=list(value.segments))
+    return list(map(_copied, value)) if isinstance(value, list) else value
 
 
 class BuiltInReward(Reward):

@@ -1,8 +1,11 @@
 """Stores episodes in the run folder, as one Parquet file for each step, and reads them back."""
 
+import copy
+import functools
 import json
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -59,10 +62,24 @@ def store(run: RunFolder, split: Split, step: int, episodes: Sequence[Episode]) 
     """Write one step's episodes to its file, atomically, and set their `step`."""
     for episode in episodes:
         episode.step = step
-    schema = pa.schema(_COLUMNS, metadata={"format_version": str(FORMAT_VERSION)})
-    table = pa.Table.from_pylist([as_row(episode) for episode in episodes], schema)
-    with atomically(run.path / _FOLDERS[split] / f"{step_name(step)}.parquet") as partial:
-        pq.write_table(table, partial, compression="zstd")
+    # A row may be megabytes, and many episodes share it. As a dictionary column, it is in memory and on disk once.
+    numbers: dict[int, int] = {}
+    texts: dict[str, int] = {}
+    for episode in episodes:
+        if id(episode.task) not in numbers:
+            numbers[id(episode.task)] = texts.setdefault(json.dumps(episode.task, ensure_ascii=False), len(texts))
+    indices = pa.array([numbers[id(episode.task)] for episode in episodes], pa.int32())
+    tasks = pa.DictionaryArray.from_arrays(indices, pa.array(list(texts), pa.string()))
+    table = pa.Table.from_pylist([as_row(replace(episode, task={})) for episode in episodes], pa.schema(_COLUMNS))
+    table = table.set_column(table.column_names.index("task"), "task", tasks)
+    # Without Arrow's own schema in the file, every reader sees a plain column of strings.
+    options = {"compression": "zstd", "dictionary_pagesize_limit": 2**30, "store_schema": False}
+    with (
+        atomically(run.path / _FOLDERS[split] / f"{step_name(step)}.parquet") as partial,
+        pq.ParquetWriter(partial, table.schema, **options) as writer,
+    ):
+        writer.write_table(table)
+        writer.add_key_value_metadata({"format_version": str(FORMAT_VERSION)})
 
 
 def load_episodes(run: str | os.PathLike[str], *, split: Split = "train", step: int | None = None) -> Iterator[Episode]:
@@ -121,7 +138,7 @@ def _segment_row(segment: Segment) -> dict[str, Any]:
 def table_of(path: Path) -> pa.Table:
     """Read an episode file as an Arrow table, or raise a RunError if it is damaged."""
     try:
-        return pq.ParquetFile(path).read(use_threads=False)
+        return pq.ParquetFile(path, read_dictionary=["task"]).read(use_threads=False)
     except (pa.ArrowException, OSError) as error:
         raise RunError(f"The episode file {path} is damaged: {error}") from None
 
@@ -131,7 +148,22 @@ def read(path: Path, rows: Sequence[int] | None = None) -> Iterator[Episode]:
     table = table_of(path)
     if rows is not None:
         table = table.take(rows)
-    return map(from_row, table.to_pylist(maps_as_pydicts="strict"))
+    rows_without_tasks = table.drop_columns(["task"]).to_pylist(maps_as_pydicts="strict")
+    parse = functools.cache(json.loads)
+    # Each episode gets a task of its own to change, whose strings are still shared.
+    return (
+        replace(from_row(row | {"task": "{}"}), task=copy.deepcopy(parse(task)))
+        for row, task in zip(rows_without_tasks, tasks_of(table), strict=True)
+    )
+
+
+def tasks_of(table: pa.Table) -> list[str]:
+    """Return each episode's task as JSON text. Episodes of one task get the same string, and not copies of it."""
+    tasks = []
+    for chunk in table["task"].chunks:
+        texts = chunk.dictionary.to_pylist()
+        tasks += [texts[index] for index in chunk.indices.to_pylist()]
+    return tasks
 
 
 def from_row(row: dict[str, Any]) -> Episode:

@@ -4,6 +4,7 @@ import contextlib
 import json
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from strop.durable import cache_folder
 from strop.episodes.episode import Episode, scored
@@ -25,16 +26,20 @@ class EvaluationJournal:
             for line in file:
                 with contextlib.suppress(ValueError):  # a kill cut it short
                     episodes = [from_row(row) for row in json.loads(line)]
+                    for episode in episodes:
+                        episode.task = episodes[0].task
                     self.groups[episodes[0].group] = episodes
 
     def add(self, group: Sequence[Episode]) -> None:
         """Record a group, unless it had an outage: such a group is rolled out again on resuming."""
         if len(scored(group)) < len(group):
             return
+        first, *others = group
+        rows = [as_row(first), *(as_row(replace(episode, task={})) for episode in others)]  # they share one task
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("a", encoding="utf-8") as file:
-                file.write("\n" + json.dumps(list(map(as_row, group))))
+                file.write("\n" + json.dumps(rows))
         except OSError as error:
             log.warning("Cannot write %s (%s), so this evaluation would not resume.", self.path, error.strerror)
 

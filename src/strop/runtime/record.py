@@ -38,7 +38,8 @@ def record_start(folder: RunFolder, plan: Plan, step: int) -> None:
     info.pop("reward_failed", None)
     info |= {
         "identity": identity_of(plan),
-        "dropped_rows": {"overlong": plan.train_tasks.dropped},
+        "dropped_rows": {"overlong": plan.train_tasks.dropped, "bad": plan.train_tasks.bad},
+        "checked_rows": {"train": plan.train_tasks.checks, "eval": plan.held_out.checks},
         "starts": [*info["starts"], start],
     }
     if step:

@@ -1,24 +1,15 @@
 """Starts or resumes a run folder, and refuses to resume it with the recipe of another experiment."""
 
 import logging
-import platform
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from strop.algorithms.settings import AlgorithmSettings
-from strop.algorithms.user_code import user_functions
 from strop.config.plan import Plan, Purpose
 from strop.config.recipe import Recipe
-from strop.config.recipe_files import as_plain
 from strop.config.resolve import resolve
-from strop.durable import remove, write_text, writing
-from strop.errors import InputError, shorten
+from strop.durable import remove, writing
+from strop.errors import InputError
 from strop.models.loading.files import fingerprint
-from strop.plugins import version_of
 from strop.rewards.built_in import with_later_keys
 from strop.runs import checkpoints
 from strop.runs.checkpoints import Checkpoint
@@ -105,7 +96,9 @@ def resolve_trained(
         raise InputError("Only a run folder has steps to choose from, and this is a recipe.")
     checkpoint = checkpoints.choose(run, step) if run else None
     if checkpoint and not recipe.model.lora:  # the model that it started from is not needed, and may be gone
-        recipe = recipe.model_copy(update={"model": recipe.model.model_copy(update={"path": str(checkpoint.model), "revision": None})})
+        recipe = recipe.model_copy(
+            update={"model": recipe.model.model_copy(update={"path": str(checkpoint.model), "revision": None})}
+        )
     plan = resolve(recipe, purpose, run)
     # An adapter means nothing on other weights than those that it was trained on.
     if run and plan.model.lora and fingerprint(plan.model.path) != run.info()["identity"]["model"]["path"]:

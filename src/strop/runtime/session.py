@@ -11,6 +11,7 @@ from rich.console import Console
 from strop.config.plan import Plan
 from strop.config.recipe import Recipe
 from strop.errors import InputError, RunError
+from strop.plugins import install_command
 from strop.reporting.stderr import LastingStderr
 from strop.reporting.terminal import Display
 from strop.runtime import stopping
@@ -49,7 +50,7 @@ def launching(recipe: Recipe) -> Iterator[Launch]:
     try:
         from strop.runtime.cluster.connection import Connection
     except ImportError as error:
-        raise InputError(f"cluster: it needs the extra `cluster`: pip install '.[cluster]' ({error})") from None
+        raise InputError(f"cluster: it needs the extra `cluster`: {install_command('cluster')} ({error})") from None
     from strop.runtime.cluster.launcher import RayLauncher
 
     with contextlib.closing(Connection(recipe.cluster, recipe.device)) as connection:

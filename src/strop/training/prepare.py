@@ -117,7 +117,11 @@ class Preparer:
         penalties = []
         for sample in samples:
             excess = overrun(
-                sample.episode, limits.params.max_tokens, limits.max_context_tokens, algorithm.overlong_share, limits.max_response_tokens
+                sample.episode,
+                limits.params.max_tokens,
+                limits.max_context_tokens,
+                algorithm.overlong_share,
+                limits.max_response_tokens,
             )
             penalty = algorithm.overlong_penalty * excess
             sample.penalize(penalty)

@@ -89,11 +89,11 @@ class WorkerPool:
         self._code = code
         self._settings = settings
         self._repeats_calls = repeats_calls
-        self._is_in_process = is_async or settings.in_process
+        self.is_in_process = is_async or settings.in_process
         self._needs_thread = not is_async and not main_thread
         self.max_instances: int | None = None
         """How many leases can be held at once, where each takes a process of its own."""
-        if keeps_state and not self._is_in_process:
+        if keeps_state and not self.is_in_process:
             self.max_instances = max(_MIN_INSTANCES, settings.max_concurrent)
         self._instances = asyncio.Semaphore(self.max_instances) if self.max_instances else contextlib.nullcontext()
         self._calls = asyncio.Semaphore(settings.max_concurrent)
@@ -170,7 +170,7 @@ class WorkerPool:
 
     @contextlib.asynccontextmanager
     async def _worker(self, new: bool = False) -> AsyncIterator[_Worker]:
-        if self._is_in_process:
+        if self.is_in_process:
             with contextlib.closing(InProcessWorker(self._code.load(), self._needs_thread)) as worker:
                 yield worker
             return

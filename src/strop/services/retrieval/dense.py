@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from strop.errors import InputError, shorten
+from strop.plugins import install_command
 
 _FILE = "embeddings.npy"
 _CHUNK = 4096
@@ -19,7 +20,7 @@ def _load(name: str, device: str | None) -> Any:
         import transformers
         from sentence_transformers import SentenceTransformer
     except ImportError as error:
-        raise InputError(f"search: `embedding` needs the extra `dense`: pip install '.[dense]' ({error})") from None
+        raise InputError(f"search: `embedding` needs the extra `dense`: {install_command('dense')} ({error})") from None
     transformers.utils.logging.disable_progress_bar()
     try:
         model = SentenceTransformer(name, device=device)

@@ -21,6 +21,7 @@ from strop.errors import RunError
 from strop.runs import episodes
 from strop.runs.episodes import Split
 
+_SEARCHED_TASK_CHARS = 20_000
 _PREVIEW_CHARS = 200
 _CODEC = pa.Codec("zstd", 1)
 SCHEMA = pa.schema(
@@ -171,15 +172,20 @@ class _Segment(NamedTuple):
 
 def _index_file(table: pa.Table, split: Split) -> _IndexedFile:
     """Index a file's table. Ids and log-probabilities, which are most of it, never become Python objects."""
-    small_columns = [name for name in table.column_names if name not in ("segments", "advantages", "turn_rewards")]
+    small_columns = [
+        name for name in table.column_names if name not in ("segments", "advantages", "turn_rewards", "task")
+    ]
     rows = table.select(small_columns).to_pylist()
+    tasks = episodes.tasks_of(table)
+    keys = {task: task_key(json.loads(task)) for task in set(tasks)}
+    task_texts = {task: without_images(task)[:_SEARCHED_TASK_CHARS] for task in keys}
     texts = []
-    per_episode = zip(rows, _segments_by_episode(table), _mean_advantages(table), strict=True)
-    for number, (row, segments, advantage) in enumerate(per_episode):
+    per_episode = zip(rows, tasks, _segments_by_episode(table), _mean_advantages(table), strict=True)
+    for number, (row, task, segments, advantage) in enumerate(per_episode):
         messages = json.loads(row["messages"])
-        texts.append(_text_to_search(row, segments, messages))
+        texts.append(_text_to_search(row, task_texts[task], segments, messages))
         row |= _derived_columns(row, segments, messages)
-        row |= {"split": split, "row": number, "advantage": advantage}
+        row |= {"task": keys[task], "split": split, "row": number, "advantage": advantage}
     ends = list(accumulate(map(len, texts)))
     text = pa.py_buffer(_CODEC.compress(b"".join(texts), asbytes=True))
     return _IndexedFile(pa.Table.from_pylist(rows, SCHEMA), text, ends)
@@ -196,9 +202,9 @@ def _segments_by_episode(table: pa.Table) -> list[list[_Segment]]:
     return by_episode
 
 
-def _text_to_search(row: dict[str, Any], segments: list[_Segment], messages: list[Message]) -> bytes:
+def _text_to_search(row: dict[str, Any], task: str, segments: list[_Segment], messages: list[Message]) -> bytes:
     parts = [segment.text for segment in segments]
-    parts += [without_images(row["task"]), row["origin"]]
+    parts += [task, row["origin"]]
     parts += [": ".join(note) for note in row["notes"]]
     if messages:  # a result that ends the episode is in no segment
         parts.append(text_of(messages[-1]))
@@ -214,7 +220,6 @@ def _derived_columns(row: dict[str, Any], segments: list[_Segment], messages: li
     return {
         "stop": row["stop_reason"],
         "parts": row["reward_parts"],
-        "task": task_key(json.loads(row["task"])),
         "tools": [call["tool"] for call in calls],
         "turns": len(turn_tokens),
         "tokens": sum(turn_tokens),

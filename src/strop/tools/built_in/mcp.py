@@ -14,6 +14,7 @@ from pydantic import Field, model_validator
 from strop.episodes.episode import Episode
 from strop.episodes.messages import PLACEHOLDER
 from strop.errors import InputError, Outage, did_you_mean, shorten
+from strop.plugins import install_command
 from strop.sandbox.sandbox import Sandbox
 from strop.services.http import Url, bearer
 from strop.settings import OneOrMany
@@ -187,7 +188,7 @@ class Mcp(Provider):
             import mcp  # noqa: F401
             from referencing import Registry
         except ImportError as error:
-            raise InputError(f"tools: mcp needs the extra `mcp`: pip install '.[mcp]' ({error})") from None
+            raise InputError(f"tools: mcp needs the extra `mcp`: {install_command('mcp')} ({error})") from None
         if unset := [name for name in settings.pass_env if name not in os.environ]:
             raise InputError(f"tools: mcp is to pass on the environment variable {unset[0]}, which is not set")
         bearer(settings.api_key_env)  # a missing key is a mistake in the input now, and would be an outage later

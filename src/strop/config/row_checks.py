@@ -1,0 +1,121 @@
+"""Checks each row as the run will use it: that tools and rewards can work with it, and that it fits the context."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Hashable
+from typing import Any
+
+import strop
+from strop.config.plan import Plan
+from strop.config.recipe_files import as_plain
+from strop.data.conversations import Conversation
+from strop.data.progress import with_progress
+from strop.data.tasks import Task, Tasks
+from strop.errors import InputError
+
+_ALWAYS_RENDERED = 2000
+"""How many rows are rendered before any is estimated."""
+
+
+def check_rows(plan: Plan, tasks: Tasks, split: str, earlier: dict[str, Any]) -> int:
+    """Refuse or leave out the tasks that cannot be used, and return the length in tokens of the longest other one.
+
+    `earlier` is the `tasks.checks` of the run that is being resumed. If it is about the same rows, it stands.
+    """
+    subject = _subject(plan, tasks)
+    checks = earlier if earlier.get("subject") == subject else {"subject": subject} | _check(plan, tasks, split)
+    for position, fault in checks["bad"]:
+        tasks.refuse(tasks.all[position].origin, fault)
+    tasks.dropped = [tasks.all[position].origin for position in checks["overlong"]]
+    tasks.leave_out({*checks["overlong"], *(position for position, _ in checks["bad"])})
+    tasks.checks = checks
+    return int(checks["longest"])
+
+
+def _subject(plan: Plan, tasks: Tasks) -> str:
+    """Return a digest of the rows and of all that their checks depend on."""
+    recipe = {key: value for key, value in as_plain(plan.recipe).items() if key not in ("train", "output")}
+    schemas = plan.runner.toolbox.schemas(plan.runner.toolbox.chosen(None))
+    parts = [strop.__version__, tasks.fingerprint, recipe, schemas, plan.prompts.chat.template.source]
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
+
+
+def _check(plan: Plan, tasks: Tasks, split: str) -> dict[str, Any]:
+    lengths = _PromptLengths(plan)
+    overlong, bad = [], []
+    longest_tokens, longest = 0, None
+    for position, task in enumerate(with_progress(tasks.all, "checked", len(tasks.all))):
+        try:
+            if isinstance(task, Conversation):
+                length = max(len(ids) for ids, _ in plan.prompts.demonstrate(task).turns_in_context())
+            else:
+                _check_fields(plan, task, split)
+                length = lengths.exact(task) if position < _ALWAYS_RENDERED else lengths.quick(task)
+            if not _is_short_enough(plan, task, length):
+                overlong.append(position)
+            elif length > longest_tokens:
+                longest_tokens, longest = length, task
+        except InputError as error:
+            bad.append([position, str(error)])
+            if plan.data.bad_rows == "error":
+                break
+    if longest and not isinstance(longest, Conversation):
+        longest_tokens = lengths.exact(longest)
+    return {"overlong": overlong, "bad": bad, "longest": longest_tokens}
+
+
+class _PromptLengths:
+    """Measures prompts in tokens. Rendering the template takes most of that time, and adds the same to like prompts."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._prompts = plan.prompts
+        self._limit = min(plan.limits.max_context_tokens - 1, plan.data.max_prompt_tokens or 2**31)
+        self._template_tokens: dict[Hashable, int] = {}
+        self._tokens_in = functools.lru_cache(256)(lambda text: len(plan.prompts.codec.encode(text)))
+
+    def exact(self, task: Task) -> int:
+        return len(self._prompts.prompt_ids(task))
+
+    def quick(self, task: Task) -> int:
+        """Return an estimate where that is well within the limit, and otherwise the exact length."""
+        messages = task.prompt
+        if not all(len(message) == 2 and isinstance(message["content"], str) for message in messages):
+            return self.exact(task)
+        shape = (repr(task.tools), *(message["role"] for message in messages))
+        text_tokens = sum(self._tokens_in(message["content"]) for message in messages)
+        if shape not in self._template_tokens:
+            self._template_tokens[shape] = self.exact(task) - text_tokens
+        estimate = self._template_tokens[shape] + text_tokens
+        margin = text_tokens // 8 + 4 * len(messages)  # tokens may merge or split where text meets the template
+        return estimate if estimate + margin <= self._limit else self.exact(task)
+
+
+def _check_fields(plan: Plan, task: Task, split: str) -> None:
+    """Raise an InputError if the row lacks what a tool, a reward, the simulated user or a teacher needs of it."""
+    runner = plan.runner
+    runner.toolbox.check_row(task.row, runner.toolbox.chosen(task.tools))
+    for reward in runner.grader.rewards:
+        reward.check_row(task.row)
+    if runner.user:
+        runner.user.check_row(task.row)
+    if split == "train" and plan.teachers.paths:
+        plan.teachers.path_for(task.row)
+
+
+def _is_short_enough(plan: Plan, task: Task, length: int) -> bool:
+    """Unless the recipe says to drop overlong rows, one is an error."""
+    context, max_prompt = plan.limits.max_context_tokens, plan.data.max_prompt_tokens
+    is_conversation = isinstance(task, Conversation)
+    if not is_conversation and max_prompt and length > max_prompt:
+        limit = f"`data.max_prompt_tokens` is {max_prompt:,}. Raise that"
+    elif length > (context if is_conversation else context - 1):  # a prompt must leave room for one token
+        limit = f"the context is only {context:,}. Raise `rollout.max_context_tokens`"
+    else:
+        return True
+    if plan.data.overlong == "drop":
+        return False
+    what = "conversation" if is_conversation else "prompt"
+    raise InputError(
+        f"the {what} is {length:,} tokens as the model sees it, and {limit}, or set `data.overlong: drop`."
+    )

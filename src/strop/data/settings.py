@@ -1,0 +1,79 @@
+"""The recipe's `data` section."""
+
+from typing import Annotated, Any, Literal
+
+import pydantic
+
+from strop.data.sources import GivenRows, SourceSettings
+from strop.episodes.episode import Message
+from strop.episodes.messages import normalize_messages
+from strop.settings import OneOrMany, Settings, refuse_unused
+
+
+class DataSettings(Settings):
+    """The recipe's `data`: where the rows come from, and what their fields are called.
+
+    The whole row reaches tools, rewards and agents as `task`.
+    """
+
+    train: Annotated[list[SourceSettings], OneOrMany] = pydantic.Field(min_length=1)
+    """The source of the training rows, or a list of sources. In Python it may also be the rows themselves: a list of
+    dicts, a `datasets.Dataset` or a DataFrame. Without weights, an epoch has every row of every source once, shuffled by `seed`."""
+    eval: Annotated[list[SourceSettings], OneOrMany] = pydantic.Field(default_factory=list)
+    """The source of the held-out rows, or a list of sources. If it is set, evaluation runs at step 0 and at the end."""
+    prompt_field: str = "prompt"
+    """The row's field with its prompt: a string, or a list of OpenAI-style messages that ends with a user's or a
+    tool's."""
+    answer_field: str = "answer"
+    """The row's field with the gold value that built-in rewards compare with. Dots reach into nested fields, as in
+    `reward_model.ground_truth`."""
+    tools_field: str | None = "tools"
+    """A row that has this field gets only the tools that it names; in supervised training it may hold JSON schemas
+    instead. `null` turns that off."""
+    teacher_field: str = "teacher"
+    """The row's field that names its teacher for distillation, if `algorithm.teacher` is a list of named teachers."""
+    messages_field: str = "messages"
+    """For supervised training, the row's field with its conversation: OpenAI-style messages, which may be JSON text.
+    An assistant's message with `weight: 0` is only context."""
+    thinking_field: str | None = "enable_thinking"
+    """For supervised training, the row's field that turns reasoning on or off, for chat templates that take
+    `enable_thinking`."""
+    images_field: str | None = "images"
+    """The row's field that lists its images, as paths (from the data file's folder), data URLs, Pillow images or bytes.
+    Each takes the place of an `<image>` in the prompt; if there is none, they open the first user message."""
+    system_prompt: str | None = None
+    """A system prompt for every row. It goes before the text of a row's own system message."""
+    examples: list[Message] = pydantic.Field(default_factory=list)
+    """Few-shot messages that go after the system message and before every row's own messages."""
+    max_prompt_tokens: pydantic.PositiveInt | None = None
+    """A prompt with more tokens than this is overlong, and `overlong` says what happens to its row."""
+    overlong: Literal["error", "drop"] = "error"
+    """Whether a row whose prompt is too long, or fills the context, is an error or is dropped. `run.json` lists the
+    training rows that were dropped."""
+    bad_rows: Literal["error", "drop"] = "error"
+    """Whether a row that cannot be read or used, such as a line that is not JSON or one with no answer, is an error or
+    is dropped. `run.json` lists the training rows that were dropped, each with its fault."""
+    json_fields: list[str] = pydantic.Field(default_factory=list)
+    """Fields whose text is a list or an object, as JSON or as pandas writes them into a CSV file. Text that does not
+    begin with a bracket or a brace stays text."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _take_rows_as_a_source(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        fields = {value.get("prompt_field", "prompt"), value.get("messages_field", "messages")}
+        splits = {split: GivenRows.around(value[split], fields) for split in ("train", "eval") if split in value}
+        return value | splits
+
+    @pydantic.field_validator("examples")
+    @classmethod
+    def _check_examples(cls, examples: list[Message]) -> list[Message]:
+        return normalize_messages(examples) if examples else []
+
+    @pydantic.field_validator("eval")
+    @classmethod
+    def _refuse_weights(cls, sources: list[SourceSettings]) -> list[SourceSettings]:
+        if any(source.weight for source in sources):
+            refuse_unused(["weight"], "on evaluation, which takes every row once")
+        return sources

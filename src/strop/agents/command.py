@@ -71,6 +71,7 @@ def _environment(policy: Policy) -> dict[str, str]:
         "no_proxy": no_proxy,
         "NO_PROXY": no_proxy,
         "OPENAI_AGENTS_DISABLE_TRACING": "1",  # it would send every episode to OpenAI, with a key that is ours
+        "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",  # telemetry, and side requests that would be turns
     }
 
 

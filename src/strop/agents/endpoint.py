@@ -27,9 +27,12 @@ from strop.episodes.messages import text_of
 from strop.errors import Outage, RunError
 from strop.sampling.sampler import SamplingParams
 from strop.services import http
-from strop.services.http import HttpClient, HttpStatusError, bearer, route
+from strop.services.completions import ChatApi
+from strop.services.http import HttpClient, HttpStatusError
 
-_TOO_LONG = re.compile(r"context[ _](length|window|size)|too long", re.I)
+_TOO_LONG = re.compile(
+    r"context[ _](length|window|size)|(prompt|input|conversation) is too long|maximum (model|prompt) length", re.I
+)
 """How APIs word the error for a prompt that does not fit the context."""
 
 
@@ -66,8 +69,8 @@ class Endpoint:
         self._settings = settings
         self._http = HttpClient()
         self._slots = asyncio.Semaphore(settings.max_concurrent)
-        self._url = route(settings.url, "/chat/completions")
-        self._headers = bearer(settings.api_key_env)
+        self._api = ChatApi(settings.url, settings.api_key_env, self._http, settings.timeout_s)
+        self._url = self._api.url
 
     async def aclose(self) -> None:
         await self._http.aclose()
@@ -87,7 +90,7 @@ class Endpoint:
         fields = {"model": settings.model} | fields | settings.options
         body = {key: value for key, value in fields.items() if value is not None}
         try:
-            response = await self._http.ask(self._url, body, timeout_s=settings.timeout_s, headers=self._headers)
+            response = await self._api.post(body)
         except HttpStatusError as refusal:
             if refusal.status == 400 and _TOO_LONG.search(refusal.text):
                 raise ContextFull(max_context_tokens) from None
@@ -108,6 +111,8 @@ class _EndpointTurnWriter:
         self._episode = episode
         self._chat = chat
         self._history: list[Message] = []
+        self._reasoning_field: str | None = None
+        """The field in which the API gives its reasoning, and so takes it back. Others may refuse such a field."""
 
     async def write(self, request: TurnRequest, limits: EpisodeLimits, label: str) -> TurnResult:
         started = time.monotonic()
@@ -116,10 +121,14 @@ class _EndpointTurnWriter:
         if context_tokens >= limits.max_context_tokens:
             raise ContextFull(limits.max_context_tokens)
         messages, api_tools = chat.for_an_api(request.messages, request.tools)
-        fields = {"messages": messages} | _options(request, api_tools, limits.params)
+        fields = {"messages": list(map(self._with_its_reasoning_field, messages))} | _options(
+            request, api_tools, limits.params
+        )
         choice = await self._endpoint.complete(fields, limits.max_context_tokens)
 
         received = choice.message
+        if received.reasoning_content or received.reasoning:
+            self._reasoning_field = "reasoning_content" if received.reasoning_content else "reasoning"
         inline_tools = [] if api_tools or request.calls == "none" else request.tools
         content = (received.content or "").encode(errors="replace").decode()
         # Some templates open the reasoning in the prompt, and some servers leave its end in the text.
@@ -147,6 +156,11 @@ class _EndpointTurnWriter:
     def tokens(self, request: TurnRequest) -> int:
         return len(self._chat.codec.encode(json.dumps(request.tools) + _plain_text(request.messages)))
 
+    def _with_its_reasoning_field(self, message: Message) -> Message:
+        sent = dict(message)
+        thought = sent.pop("reasoning_content", None)
+        return sent | {self._reasoning_field: thought} if thought and self._reasoning_field else sent
+
     def _record(self, messages: list[Message], message: Message, text: str, seconds: float) -> int:
         """Add the messages that are new and the turn after them to the tree, and return the turn's length."""
         known = len(self._history) if messages[: len(self._history)] == self._history else 0
@@ -163,9 +177,15 @@ class _EndpointTurnWriter:
 
 def _options(request: TurnRequest, tools: list[Json], params: SamplingParams) -> Json:
     """Return the fields of a Chat Completions request other than its messages. Those that are None are not sent."""
+    tool_choice: str | Json | None = "none" if request.calls == "none" else None
+    if request.forced_call is not None:
+        tool_choice = (
+            {"type": "function", "function": {"name": request.forced_call}} if request.forced_call else "required"
+        )
     return {
         "tools": tools or None,
-        "tool_choice": "none" if tools and request.calls == "none" else None,
+        "tool_choice": tool_choice if tools else None,
+        "chat_template_kwargs": request.template_args or None,
         "parallel_tool_calls": False if tools and request.calls == "one" else None,
         "max_tokens": min(params.max_tokens, request.max_tokens or params.max_tokens),
         "temperature": params.temperature,

@@ -103,7 +103,7 @@ class Policy:
 
     def tokens(self, messages: Sequence[Message]) -> int:
         """Return the length in tokens of the context in which `chat(messages)` would sample."""
-        return self._writer.tokens(TurnRequest(normalize_messages(messages), self._schemas))
+        return self.count_tokens(TurnRequest(normalize_messages(messages), self._schemas))
 
     async def chat(self, messages: Sequence[Message]) -> Message:
         """Sample the assistant's next message. It has `content`, and may have `reasoning_content` and `tool_calls`.
@@ -196,6 +196,10 @@ class Policy:
         if not self.is_over:
             episode.stop_reason = result.cut_by or "finished"
         return result
+
+    def count_tokens(self, request: TurnRequest) -> int:
+        """For the gateway: do what `tokens` does, with a request's own tools."""
+        return self._writer.tokens(request)
 
     def expect_result(self, call: dict[str, Any]) -> None:
         """For the gateway: remember a call that the agent is to run by itself."""

@@ -20,6 +20,7 @@ class _RecordedTurn:
     messages: list[Message]
     """The conversation up to and including the message that the policy wrote."""
     tools: Sequence[Schema]
+    chat: Chat
     leaf: int
     """The index of the turn's segment."""
 
@@ -27,10 +28,14 @@ class _RecordedTurn:
 class Transcript:
     """Maps conversations to places in an episode's token tree, so that a turn goes on from the tokens before it."""
 
-    def __init__(self, episode: Episode, chat: Chat) -> None:
+    def __init__(self, episode: Episode, chat: Chat, turns: list[_RecordedTurn] | None = None) -> None:
         self._episode = episode
         self._chat = chat
-        self._turns: list[_RecordedTurn] = []
+        self._turns = [] if turns is None else turns
+
+    def rendered_by(self, chat: Chat) -> "Transcript":
+        """Return the same transcript, for a turn whose request has other variables for the template."""
+        return Transcript(self._episode, chat, self._turns)
 
     def context(self, messages: list[Message], tools: Sequence[Schema]) -> tuple[int | None, ContextTokens]:
         """Return the segment from which a turn after `messages` goes on, and the tokens to add between the two.
@@ -65,12 +70,12 @@ class Transcript:
         leaf = self._append_context(turn.parent, author, context.ids[:boundary])
         leaf = self._append_context(leaf, "template", context.ids[boundary:])
         turn = replace(turn, parent=leaf, routes=routes.stored(experts, self._episode.path(leaf)))
-        self._turns.append(_RecordedTurn(list(messages), tools, self._episode.append(turn)))
+        self._turns.append(_RecordedTurn(list(messages), tools, self._chat, self._episode.append(turn)))
 
     def _turn_continued_by(self, messages: list[Message], tools: Sequence[Schema]) -> _RecordedTurn | None:
         """Return the turn whose conversation is the longest prefix of `messages`, and among equals the latest."""
         for turn in reversed(sorted(self._turns, key=lambda turn: len(turn.messages))):  # noqa: C413
-            if messages[: len(turn.messages)] == turn.messages and tools == turn.tools:
+            if messages[: len(turn.messages)] == turn.messages and tools == turn.tools and turn.chat is self._chat:
                 return turn
         return None
 

@@ -40,36 +40,42 @@ class SamplerTurnWriter:
 
     async def write(self, request: TurnRequest, limits: EpisodeLimits, label: str) -> TurnResult:
         started = time.monotonic()
-        chat, tools = self._chat, request.tools
+        chat, tools = self._chat.with_template_args(request.template_args), request.tools
+        transcript = self._transcript.rendered_by(chat)
         chat.check_tools(tools)
         self._refuse_huge_text(request, limits.max_context_tokens)
-        leaf, context = self._transcript.context(request.messages, tools)
+        leaf, context = transcript.context(request.messages, tools)
+        begun = ""
+        if request.forced_call is not None:
+            context, begun = chat.with_call_begun(context, tools, request.forced_call)
         ids = self._episode.ids(leaf) + context.ids
         room = self._room_after(len(ids), limits)
         max_tokens = min(limits.params.max_tokens, room, request.max_tokens or room)
+        client_stops = (*request.stop, *limits.params.stop_strings)
         callable_tools = [] if request.calls == "none" else tools
-        stops = (*chat.stop_strings(callable_tools, after_one_call=request.calls == "one"), *request.stop)
+        stops = (*chat.stop_strings(callable_tools, after_one_call=request.calls == "one"), *client_stops)
         params = replace(limits.params, max_tokens=max_tokens, stop_strings=stops)
         turn = await self._sample(ids, params, request, context.in_reasoning)
 
         is_cut = turn.ended_by == "length"
         text_ids = turn.ids[:-1] if turn.ended_by == "stop_id" else turn.ids
-        reply = chat.split(chat.codec.decode(text_ids), context.in_reasoning, tools)
-        first_stop = min((stop for stop in request.stop if stop in reply.said), key=reply.said.find, default=None)
+        reply = chat.split(begun + chat.codec.decode(text_ids), context.in_reasoning, tools)
+        first_stop = min((stop for stop in client_stops if stop in reply.said), key=reply.said.find, default=None)
         if first_stop:
             reply = replace(reply, said=reply.said.partition(first_stop)[0])
         message = chat.parse_message(reply, [] if is_cut else callable_tools, label)
 
         segment = sampled_turn(leaf, turn, chat.codec.decode(turn.ids))
         segment = replace(segment, seconds=time.monotonic() - started)
-        self._transcript.record(context, segment, [*request.messages, message], tools, turn.routes)
+        transcript.record(context, segment, [*request.messages, message], tools, turn.routes)
         result = TurnResult(message, reply.said, len(ids), len(turn.ids), stopped_at=first_stop)
         if is_cut:
             return replace(result, cut_by="max_context" if max_tokens == room else "max_tokens")
         return result
 
     def tokens(self, request: TurnRequest) -> int:
-        leaf, context = self._transcript.context(request.messages, request.tools)
+        transcript = self._transcript.rendered_by(self._chat.with_template_args(request.template_args))
+        leaf, context = transcript.context(request.messages, request.tools)
         return len(self._episode.ids(leaf)) + len(context.ids)
 
     def _refuse_huge_text(self, request: TurnRequest, max_context_tokens: int) -> None:

@@ -26,7 +26,15 @@ Event = tuple[str | None, Json | str]
 ResponseStore = dict[str, list[Message]]
 """Earlier conversations, by the id of the response that ended them, for `previous_response_id`."""
 
-_METADATA_OPTIONS = {"metadata", "user", "safety_identifier", "service_tier", "store", "cache_control"}
+_METADATA_OPTIONS = {
+    "metadata",
+    "client_metadata",
+    "user",
+    "safety_identifier",
+    "service_tier",
+    "store",
+    "cache_control",
+}
 _CACHING_OPTIONS = {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
 
 
@@ -37,12 +45,13 @@ class RequestBody(pydantic.BaseModel):
     stream: bool = False
     temperature: float | None = Field(default=None, ge=0, le=1e6)
     top_p: float | None = Field(default=None, gt=0, le=1)
-    top_k: int | None = Field(default=None, ge=0, lt=2**31)
+    top_k: int | None = Field(default=None, ge=-1, lt=2**31)
     seed: int | None = None
     max_tokens: PositiveInt | None = Field(
         default=None, validation_alias=pydantic.AliasChoices("max_completion_tokens", "max_output_tokens", "max_tokens")
     )
     task: Json | None = None
+    chat_template_kwargs: Json = Field(default_factory=dict)
 
     hints: ClassVar[set[str]]
     """Options that are only wishes about effort and style. They promise nothing, so they are dropped."""
@@ -50,6 +59,11 @@ class RequestBody(pydantic.BaseModel):
     """Options that strop lacks, with the values at which they do nothing and so are accepted."""
     _id: str = PrivateAttr(default_factory=lambda: secrets.token_hex(12))
     _created: int = PrivateAttr(default_factory=lambda: int(time.time()))
+
+    @pydantic.field_validator("top_k")
+    @classmethod
+    def _minus_one_keeps_all(cls, top_k: int) -> int:
+        return max(top_k, 0)  # vLLM and SGLang spell it so
 
     @classmethod
     def read(cls, options: Json, ignored: Collection[str]) -> Self:
@@ -88,7 +102,12 @@ class RequestBody(pydantic.BaseModel):
         return {"error": {"message": str(refusal), "type": kind, "param": refusal.param, "code": refusal.code}}
 
     def _turn_request(
-        self, messages: list[Message], functions: Sequence[Function], calls: AllowedCalls, stop: Sequence[str] = ()
+        self,
+        messages: list[Message],
+        functions: Sequence[Function],
+        tool_choice: Any,
+        in_parallel: bool,
+        stop: Sequence[str] = (),
     ) -> TurnRequest:
         """Check what a subclass has read, and add the options that all APIs have."""
         if not messages:
@@ -98,10 +117,15 @@ class RequestBody(pydantic.BaseModel):
                 raise ApiError(400, "Only the user and tools can show images.", "messages")
         if len({function.name for function in functions}) < len(functions):
             raise ApiError(400, "Two tools have the same name.", "tools")
+        calls, forced_call = _tool_choice(tool_choice, in_parallel)
+        if forced_call is not None and not any(forced_call in ("", function.name) for function in functions):
+            raise ApiError(400, "`tool_choice` asks for a tool that the request does not offer.", "tool_choice")
         return TurnRequest(
             messages=_with_results_matched(messages),
             tools=[function.as_tool() for function in functions],
             calls=calls,
+            forced_call=forced_call,
+            template_args=self.chat_template_kwargs,
             max_tokens=self.max_tokens,
             stop=tuple(stop),
             sampling=self.model_dump(include={"temperature", "top_p", "top_k", "seed"}, exclude_none=True),
@@ -120,13 +144,19 @@ def validated(cls: type[M], value: Any) -> M:
         raise ApiError(400, f"`{place}`: {shorten(first['msg'].removeprefix('Value error, '))}", place) from None
 
 
-def allowed_calls(tool_choice: Any, in_parallel: bool) -> AllowedCalls:
-    """Return how many calls a request allows. One that forces a call is refused."""
-    if tool_choice not in ("auto", "none"):
-        raise Unsupported("tool_choice", "the model cannot be made to call a tool, so it must be auto or none")
-    if tool_choice == "none":
-        return "none"
-    return "any" if in_parallel else "one"
+def _tool_choice(tool_choice: Any, in_parallel: bool) -> tuple[AllowedCalls, str | None]:
+    """Return how many calls a request allows, and its `TurnRequest.forced_call`, from the form of any of the APIs."""
+    calls: AllowedCalls = "any" if in_parallel else "one"
+    match tool_choice:
+        case "none" | {"type": "none"}:
+            return "none", None
+        case "auto" | {"type": "auto"}:
+            return calls, None
+        case "required" | {"type": "any"}:
+            return calls, ""
+        case {"function": {"name": str(name)}} | {"type": "function" | "custom" | "tool", "name": str(name)}:
+            return "one", name
+    raise Unsupported("tool_choice", "it must be auto, none, required or one tool")
 
 
 def assistant_message(content: Content, reasoning: str | None, calls: Sequence[Json]) -> Message:

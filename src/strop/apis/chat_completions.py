@@ -71,10 +71,9 @@ class ChatCompletions(RequestBody):
     """The text that has been streamed so far, by its field."""
 
     def turn_request(self, memory: ResponseStore) -> TurnRequest:
-        calls = body.allowed_calls(self.tool_choice, self.parallel_tool_calls)
         messages = [message.as_message() for message in self.messages]
         functions = [tool.function for tool in self.tools]
-        return self._turn_request(messages, functions, calls, self.stop)
+        return self._turn_request(messages, functions, self.tool_choice, self.parallel_tool_calls, self.stop)
 
     def response(self, result: TurnResult) -> Json:
         message = result.message | {"refusal": None}

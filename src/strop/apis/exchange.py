@@ -18,6 +18,10 @@ class TurnRequest:
     """The tools that the model is shown, in the form of Chat Completions."""
     calls: AllowedCalls = "any"
     """How many tool calls the turn may make."""
+    forced_call: str | None = None
+    """The tool that the turn must call. If it is empty, any will do, and if it is None, the turn need call none."""
+    template_args: Json = field(default_factory=dict)
+    """The client's variables for the chat template, such as `enable_thinking`."""
     max_tokens: int | None = None
     """The client's limit for this turn. It can only lower the recipe's."""
     stop: tuple[str, ...] = ()

@@ -1,18 +1,20 @@
 """Anthropic's Messages API, in which a message is a list of blocks, and tool results are blocks of a user's message."""
 
 import json
+import re
 from collections.abc import Iterator
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from strop.apis import body
 from strop.apis.body import Event, RequestBody, ResponseStore
-from strop.apis.exchange import ApiError, Json, TurnRequest, TurnResult
+from strop.apis.exchange import ApiError, Json, TurnRequest, TurnResult, Unsupported
 from strop.apis.fields import MAX_ITEMS, Function, Part, StopStrings, Text, TextOrImages
 from strop.episodes.episode import Message
 
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 413: "request_too_large"}
+_BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\s*")
 _DELTA_TYPES = {"thinking": "thinking_delta", "text": "text_delta", "tool_use": "input_json_delta"}
 
 
@@ -46,6 +48,21 @@ class _Result(_Content):
     type: Literal["tool_result"]
     tool_use_id: str
     is_error: bool | None = None
+    loaded_tools: list[str] = Field(default_factory=list)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_tool_references(cls, block: Any) -> Any:
+        """A search for tools answers with references to those that it has found."""
+        if not (isinstance(block, dict) and isinstance(block.get("content"), list)):
+            return block
+        names, parts = [], []
+        for part in block["content"]:
+            if isinstance(part, dict) and part.get("type") == "tool_reference":
+                names.append(part.get("tool_name"))
+                part = {"type": "text", "text": f"The tool {names[-1]} is now loaded."}
+            parts.append(part)
+        return block | {"content": parts, "loaded_tools": names}
 
     def as_message(self) -> Message:
         message = {"role": "tool", "tool_call_id": self.tool_use_id, "content": self.content}
@@ -82,6 +99,8 @@ class _Message(Part):
 
 class _Tool(Function):
     type: Literal["custom"] | None = None
+    defer_loading: bool = False
+    """Whether the model is shown it only once a result has referred to it."""
 
 
 class Messages(RequestBody):
@@ -92,20 +111,33 @@ class Messages(RequestBody):
     tools: list[_Tool] = Field(default_factory=list, max_length=MAX_ITEMS)
     tool_choice: Json = Field(default_factory=dict)
     stop_sequences: StopStrings = Field(default_factory=list)
+    output_config: Json = Field(default_factory=dict)
 
-    hints: ClassVar = {"thinking", "speed", "inference_geo"}
-    neutral_values: ClassVar = {
-        "output_config": ({}, *({"effort": effort} for effort in ("low", "medium", "high", "max")))
-    }
+    hints: ClassVar = {"thinking", "speed", "inference_geo", "context_management"}
+
+    @field_validator("system", mode="before")
+    @classmethod
+    def _drop_billing_line(cls, system: Any) -> Any:
+        """Claude Code begins with a line for Anthropic's accounts, which changes with the request and no model sees."""
+        if isinstance(system, str):
+            return _BILLING_LINE.sub("", system)
+        if isinstance(system, list):
+            return [part for part in system if not (isinstance(part, dict) and _is_billing_line(part.get("text")))]
+        return system
 
     def turn_request(self, memory: ResponseStore) -> TurnRequest:
         system = [body.input_message("system", self.system)] if self.system else []
-        choice = self.tool_choice
-        calls = body.allowed_calls(choice.get("type", "auto"), not choice.get("disable_parallel_tool_use"))
+        choice = {"type": "auto"} | self.tool_choice
+        in_parallel = not choice.get("disable_parallel_tool_use")
+        if self.output_config.keys() - {"effort"}:
+            raise Unsupported("output_config", "the model cannot be held to a format or a budget")
+        blocks = [block for sent in self.messages for block in sent.content]
+        loaded = {name for block in blocks if isinstance(block, _Result) for name in block.loaded_tools}
+        tools = [tool for tool in self.tools if not tool.defer_loading or tool.name in loaded]
         messages = [message for sent in self.messages for message in sent.as_messages()]
         if messages and messages[-1]["role"] == "assistant":
             raise ApiError(400, "A reply cannot be prefilled: the conversation must end with a user's message.")
-        return self._turn_request([*system, *messages], self.tools, calls, self.stop_sequences)
+        return self._turn_request([*system, *messages], tools, choice, in_parallel, self.stop_sequences)
 
     def response(self, result: TurnResult) -> Json:
         return result.extra | {
@@ -133,6 +165,10 @@ class Messages(RequestBody):
     def error(refusal: ApiError) -> Json:
         kind = _ERROR_TYPES.get(refusal.status, "invalid_request_error" if refusal.status < 500 else "api_error")
         return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+
+
+def _is_billing_line(text: Any) -> bool:
+    return isinstance(text, str) and bool(_BILLING_LINE.fullmatch(text))
 
 
 def _stop_reason(result: TurnResult) -> str:

@@ -8,7 +8,8 @@ from pydantic import Field, PrivateAttr, field_validator
 from strop.apis import body
 from strop.apis.body import Event, RequestBody, ResponseStore
 from strop.apis.exchange import ApiError, Json, TurnRequest, TurnResult, Unsupported
-from strop.apis.fields import MAX_ITEMS, Arguments, Function, Part, Text, TextOrImages
+from strop.apis.fields import MAX_ITEMS, Arguments, Part, Text, TextOrImages
+from strop.apis.response_tools import CUSTOM_ARGUMENT, OfferedTool, Tool, flat_name, offered
 from strop.episodes.episode import Message
 
 
@@ -27,20 +28,34 @@ class _Call(Part):
     type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: Arguments
 
 
+class _CustomCall(Part):
+    type: Literal["custom_tool_call"]
+    call_id: str
+    name: str
+    namespace: str | None = None
+    input: str
+
+    @property
+    def arguments(self) -> Json:
+        return {CUSTOM_ARGUMENT: self.input}
+
+
 class _Result(Part):
-    type: Literal["function_call_output"]
+    type: Literal["function_call_output", "custom_tool_call_output"]
     call_id: str
     output: TextOrImages
 
 
-class _Tool(Function):
-    type: Literal["function"]
+class _AdditionalTools(Part):
+    type: Literal["additional_tools"]
+    tools: list[Tool] = Field(max_length=MAX_ITEMS)
 
 
-_Item = _Message | _Reasoning | _Call | _Result
+_Item = _Message | _Reasoning | _Call | _CustomCall | _Result | _AdditionalTools
 
 
 class Responses(RequestBody):
@@ -49,7 +64,7 @@ class Responses(RequestBody):
     input: list[Annotated[_Item, Field(discriminator="type")]] = Field(max_length=MAX_ITEMS)
     instructions: str | None = None
     previous_response_id: str | None = None
-    tools: list[_Tool] = Field(default_factory=list, max_length=MAX_ITEMS)
+    tools: list[Tool] = Field(default_factory=list, max_length=MAX_ITEMS)
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
     text: Json = Field(default_factory=dict)
@@ -59,10 +74,11 @@ class Responses(RequestBody):
         "background": (False,),
         "include": ([], ["reasoning.encrypted_content"]),
         "top_logprobs": (0,),
-        "truncation": ("disabled",),
+        "truncation": ("disabled", "auto"),  # either way, a context that is full gets the error for that
     }
     _memory: ResponseStore = PrivateAttr()
     _history: list[Message] = PrivateAttr()
+    _offered: dict[str, OfferedTool] = PrivateAttr()
 
     @field_validator("input", mode="before")
     @classmethod
@@ -82,8 +98,11 @@ class Responses(RequestBody):
         self._memory = memory
         self._history = [*memory.get(previous or "", ()), *_messages(self.input)]
         system = [body.input_message("system", self.instructions)] if self.instructions else []
-        calls = body.allowed_calls(self.tool_choice, self.parallel_tool_calls)
-        return self._turn_request([*system, *self._history], self.tools, calls)
+        additional = [tool for item in self.input if isinstance(item, _AdditionalTools) for tool in item.tools]
+        tools = list(offered([*self.tools, *additional]))
+        self._offered = {tool.function.name: tool for tool in tools}
+        functions = [tool.function for tool in tools]
+        return self._turn_request([*system, *self._history], functions, self.tool_choice, self.parallel_tool_calls)
 
     def response(self, result: TurnResult) -> Json:
         response_id = f"resp_{self._id}"
@@ -129,17 +148,22 @@ class Responses(RequestBody):
             yield {"type": "message", "id": f"msg_{self._id}", "role": "assistant", "content": content} | status
         for index, call in enumerate(message.get("tool_calls", ())):
             header = {"type": "function_call", "id": f"fc_{self._id}_{index}", "call_id": call["id"]}
-            yield header | call["function"] | status
+            function = call["function"]
+            tool = self._offered.get(function["name"])
+            yield header | (tool.call_item(function["arguments"]) if tool else function) | status
 
 
 def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
     """Yield the events that add an item empty, fill it with one delta, and finish it."""
     place = {"item_id": item["id"]}
-    empty: Json = {"arguments": ""} if item["type"] == "function_call" else {"content": []}
+    empty: Json = {"content": []} if "content" in item else {"input" if "input" in item else "arguments": ""}
     yield "output_item.added", {"item": item | empty | {"status": "in_progress"}}
     if item["type"] == "function_call":
         yield "function_call_arguments.delta", place | {"delta": item["arguments"]}
         yield "function_call_arguments.done", place | {"arguments": item["arguments"], "name": item["name"]}
+    elif item["type"] == "custom_tool_call":
+        yield "custom_tool_call_input.delta", place | {"delta": item["input"]}
+        yield "custom_tool_call_input.done", place | {"input": item["input"]}
     for part in item.get("content", ()):
         place |= {"content_index": 0}
         yield "content_part.added", place | {"part": part | {"text": ""}}
@@ -153,6 +177,8 @@ def _messages(items: list[_Item]) -> list[Message]:
     """Return the items as chat messages, joining those of one assistant's turn."""
     messages: list[Message] = []
     for previous, item in zip([None, *items], items, strict=False):
+        if isinstance(item, _AdditionalTools):
+            continue
         if isinstance(item, _Result):
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
         elif isinstance(item, _Message) and item.role != "assistant":
@@ -160,10 +186,10 @@ def _messages(items: list[_Item]) -> list[Message]:
         else:
             follows_assistant = bool(messages) and messages[-1]["role"] == "assistant"
             # After a turn's text, only its calls can follow.
-            if not follows_assistant or (isinstance(previous, _Message) and not isinstance(item, _Call)):
+            if not follows_assistant or (isinstance(previous, _Message) and not isinstance(item, _Call | _CustomCall)):
                 messages.append(body.assistant_message("", None, []))
-            if isinstance(item, _Call):
-                call = body.tool_call(item.call_id, item.name, item.arguments)
+            if isinstance(item, _Call | _CustomCall):
+                call = body.tool_call(item.call_id, flat_name(item.namespace, item.name), item.arguments)
                 messages[-1].setdefault("tool_calls", []).append(call)
             elif item.content:
                 messages[-1]["content" if isinstance(item, _Message) else "reasoning_content"] = item.content

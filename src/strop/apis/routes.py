@@ -15,7 +15,7 @@ from strop.apis.chat_completions import ChatCompletions
 from strop.apis.exchange import ApiError, Json, TurnRequest, TurnResult
 from strop.apis.messages import Messages
 from strop.apis.responses import Responses
-from strop.errors import shorten
+from strop.errors import InputError, shorten
 
 T = TypeVar("T")
 StreamCallback = Callable[[str, str], Awaitable[None]]
@@ -26,6 +26,7 @@ _APIS: dict[str, type[RequestBody]] = {
     "responses": Responses,
     "messages": Messages,
 }
+_COUNTING: dict[str, type[RequestBody]] = {"messages/count_tokens": Messages, "responses/input_tokens": Responses}
 _MAX_BODY_BYTES = 16 * 2**20
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
@@ -45,6 +46,10 @@ class Service(Protocol):
 
     async def answer(self, request: TurnRequest, show: StreamCallback | None, /) -> TurnResult:
         """Generate a turn, or raise a `ApiError`. `show` is given if the client streams, and need not be used."""
+        ...
+
+    def count_tokens(self, request: TurnRequest, /) -> int:
+        """Return the length of the context in which it would answer."""
         ...
 
     def refused(self, refusal: ApiError) -> None:
@@ -83,6 +88,13 @@ class HttpExchange:
         if route == "models" and self.request.method == "GET":
             model = {"id": service.name, "object": "model", "created": 0, "owned_by": "strop"}
             await self.send({"object": "list", "data": [model]})
+            return
+        if route in _COUNTING:
+            request = _COUNTING[route].read(await self.json(), service.ignored).turn_request(service.memory)
+            try:
+                await self.send({"input_tokens": service.count_tokens(request)})
+            except InputError as error:
+                raise ApiError(400, str(error)) from None
             return
         if route not in _APIS:
             raise ApiError(404, f"There is no route {shorten(route, 60)!r}. Known: {', '.join(_APIS)}, models.")

@@ -1,10 +1,12 @@
 """A parsed tool call, and the helpers for JSON and arguments that the parsers of all formats share."""
 
+import contextlib
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from strop.chat.schemas import without_references
 from strop.episodes.episode import Message
 from strop.settings import listed
 
@@ -43,7 +45,10 @@ Parser = Callable[[str, ToolParameters], Parsed]
 
 def parameters_of(tools: Sequence[Schema]) -> dict[str, Schema]:
     """Return the tools as `ToolParameters`, which is all that a parser needs of them."""
-    return {tool["function"]["name"]: tool["function"]["parameters"].get("properties", {}) for tool in tools}
+    functions = [tool["function"] for tool in tools]
+    return {
+        function["name"]: without_references(function["parameters"]).get("properties", {}) for function in functions
+    }
 
 
 def valid_calls(message: Message) -> list[dict[str, Any]]:
@@ -75,6 +80,18 @@ def from_api(name: str, arguments: str | dict[str, Any]) -> ParsedCall:
         return ParsedCall(written, name, error=f"the arguments are not valid JSON: {error}")
 
 
+def parse_each_call(text: str, read: Callable[[int], tuple[ParsedCall, int]], opener: str = "<tool_call>") -> Parsed:
+    """Call `read` at each opener in the text. It takes that position, and returns the call and where that ends."""
+    content = ""
+    calls = []
+    end = 0
+    while (start := text.find(opener, end)) >= 0:
+        content += text[end:start]
+        call, end = read(start)
+        calls.append(call)
+    return (content + text[end:]).strip() if calls else text, calls
+
+
 def call_with_arguments(text: str, name: str, arguments: Any) -> ParsedCall:
     """Return a call of this tool, which is malformed unless the arguments are a JSON object."""
     return call_from_object(text, {"name": name, "arguments": arguments}, "arguments")
@@ -88,6 +105,9 @@ def call_from_object(text: str, value: Any, key: str) -> ParsedCall:
     if stray_keys := value.keys() - {"name", "type", "id", key}:
         return ParsedCall(text, name, error=f'the arguments go in "{key}", not in "{min(stray_keys)[:40]}"')
     arguments = value.get(key, {})
+    if isinstance(arguments, str):  # as OpenAI's API has them, and as serving engines accept
+        with contextlib.suppress(ValueError):
+            arguments = parse_json(arguments.strip() or "{}")
     if not isinstance(arguments, dict):
         return ParsedCall(text, name, error="the arguments must be a JSON object")
     return ParsedCall(text, name, arguments)
@@ -98,14 +118,28 @@ def argument_value(text: str, schema: Schema) -> Any:
 
     It is a string if the parameter takes one, and otherwise JSON if it parses. The tool's signature has the last word.
     """
-    options = [option for option in listed(schema.get("anyOf", schema)) if isinstance(option, dict)]
+    options = _options(schema)
     types = [name for option in options for name in listed(option.get("type"))]
+    if any(text in listed(option.get("enum")) or text == option.get("const") for option in options):
+        return text
     if "string" in types and not ("null" in types and text in ("null", "None")):
         return text
     try:
         return parse_json(_PYTHON_LITERALS.get(text.strip(), text))
     except ValueError:
         return text
+
+
+def is_left_out(text: str, schema: Schema) -> bool:
+    """Return whether an argument's tag is empty, where empty text is no value of its. Models omit arguments so."""
+    takes_any_text = any("string" in listed(option.get("type")) and "enum" not in option for option in _options(schema))
+    is_typed = any(option.keys() & {"type", "enum"} for option in _options(schema))
+    return not text.strip() and is_typed and not takes_any_text
+
+
+def _options(schema: Schema) -> list[Schema]:
+    options = listed(schema.get("anyOf") or schema.get("oneOf") or schema.get("allOf") or schema)
+    return [option for option in options if isinstance(option, dict)]
 
 
 def parse_json(text: str) -> Any:

@@ -1,9 +1,11 @@
 """`Chat`, which turns messages into the tokens of a context, and a sampled turn back into a message."""
 
+import json
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 from strop.chat import harmony, reasoning
@@ -19,6 +21,8 @@ from strop.chat.template import SENTINEL, Template
 from strop.episodes.episode import Message
 from strop.episodes.messages import Content, images_of, joined, normalize_messages, parts_of, with_images
 from strop.errors import InputError
+
+_STANDARD_FIELDS = ("role", "content", "tool_call_id", "reasoning_content")
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,20 @@ class Chat:
         end_ids: Iterable[int] = (),
         today: date | None = None,
         image_processor: ImageProcessor | str = "this model takes no images",
+        codec: TokenCodec | None = None,
     ) -> None:
         """`tool_format` is None if there are no tools. `end_ids` are further tokens that end a turn.
 
         `image_processor` makes tokens of images, or is the reason why nothing does.
         """
-        self.codec = TokenCodec(tokenizer)
-        self.template = Template(tokenizer, self.codec, settings, today or date.today())
+        self.codec = codec or TokenCodec(tokenizer)
+        today = today or date.today()
+        self.template = Template(tokenizer, self.codec, settings, today)
+        self._settings = settings
+        self._with_settings = partial(
+            Chat, tokenizer, tool_format=tool_format, end_ids=end_ids, today=today, image_processor=image_processor
+        )
+        self._variant = lru_cache(8)(self._new_variant)
         self._inline = tool_format if isinstance(tool_format, InlineFormat) else INLINE.get(tool_format or "")
         self._requested_format: str | None = "its own" if isinstance(tool_format, InlineFormat) else tool_format
         self._reasoning = settings.reasoning
@@ -74,6 +85,31 @@ class Chat:
         if self._requested_format and not self._inline:
             return self.template.call_format(self._requested_format)
         return self._requested_format
+
+    def with_template_args(self, arguments: dict[str, Any]) -> "Chat":
+        """Return this chat with a request's variables for the template. Those that it has no use for change nothing."""
+        own = self._settings.template_args
+        merged = own | self.codec.escape({name: arguments[name] for name in arguments if name in self.template.source})
+        return self if merged == own else self._variant(json.dumps(merged, sort_keys=True))
+
+    def _new_variant(self, template_args: str) -> "Chat":
+        settings = self._settings.model_copy(update={"template_args": json.loads(template_args)})
+        return self._with_settings(settings, codec=self.codec)
+
+    def with_call_begun(self, context: ContextTokens, tools: Sequence[Schema], name: str) -> tuple[ContextTokens, str]:
+        """Return a context that forces a call, of the tool `name` or of any, and the text with which that call begins.
+
+        That text is context and not the policy's, so it is not trained on.
+        """
+        if self._inline:
+            openers = self._inline.openers({name: {}} if name else parameters_of(tools))
+            begun = os.path.commonprefix(openers)
+        else:
+            assert self.format
+            begun = self.template.start_of_call(name)
+        closing = self.template.reasoning_tags.close if context.in_reasoning else ""
+        ids = self.codec.encode(self.template.end_of_turn + closing + begun)[1:]  # so that no space is put before it
+        return ContextTokens([*context.ids, *ids], context.generation_prompt_tokens + len(ids), False), begun
 
     def check_tools(self, tools: Sequence[Schema]) -> None:
         """Raise an InputError if the template and the format cannot call these tools."""
@@ -149,15 +185,17 @@ class Chat:
             whole = prompt + reasoning.after_prompt(prompt, self._inline.turn_text(prepared_turn, tools))
         else:
             prepared = [*map(self._renderer.prepare, history), prepared_turn]
-            whole = self.template.render(prepared, self.codec.escape(list(tools)), add_generation_prompt=False)
-        if turn.get("reasoning_content") and prompt.rstrip().endswith(reasoning.CLOSE):
+            whole = self.template.render(prepared, self._renderer.prepare_tools(tools), add_generation_prompt=False)
+        tags = self.template.reasoning_tags
+        if turn.get("reasoning_content") and prompt.rstrip().endswith(tags.close):
             raise InputError("a message has reasoning, but thinking is off")
-        if not whole.startswith(prompt):
+        text = reasoning.turn_after(prompt, whole, prepared_turn.get("reasoning_content"), tags)
+        if text is None:
             raise InputError("the chat template shows an assistant's message otherwise than it asks for one")
         if not (self._inline and calls):  # GLM's message has no end of its own: the next one's start is that
-            whole += self.template.end_of_call if calls else self.template.end_of_reply
+            text += self.template.end_of_call if calls else self.template.end_of_reply
         # It is encoded after a token, so that the tokenizer adds no leading space.
-        ids = self.codec.encode(self.template.end_of_turn + whole[len(prompt) :])[1:]
+        ids = self.codec.encode(self.template.end_of_turn + text)[1:]
         for index, token in enumerate(ids):
             if token in self.stop_ids:
                 return ids[: index + 1]
@@ -167,8 +205,7 @@ class Chat:
         """Separate a sampled turn's reasoning from the rest. `in_reasoning` says that its context opened that."""
         if self.template.has_channels:
             return harmony.split(text)
-        if "[THINK]" in self.codec.control_ids:  # Mistral's
-            text = text.replace("[THINK]", reasoning.OPEN).replace("[/THINK]", reasoning.CLOSE)
+        text = self.template.reasoning_tags.as_usual(text)
         openers = self._inline.openers(parameters_of(tools)) if self._inline else []
         if not openers:
             call_format = FORMATS.get(self.format or "") if tools else None
@@ -232,7 +269,8 @@ class Chat:
     def _context(self, text: str, ids: list[int]) -> ContextTokens:
         length = len(self._generation_prompt_ids)
         has_generation_prompt = ids[-length:] == self._generation_prompt_ids
-        return ContextTokens(ids, length if has_generation_prompt else 0, reasoning.is_open(text))
+        in_reasoning = reasoning.is_open(self.template.reasoning_tags.as_usual(text[-100:]))
+        return ContextTokens(ids, length if has_generation_prompt else 0, in_reasoning)
 
     def _rewrites_history(self, messages: Sequence[Message], known: int, tools: Sequence[Schema]) -> bool:
         """Return whether the template shows the first `known` messages differently once the others follow them."""
@@ -256,8 +294,8 @@ def _stand_in_for(turn: Message) -> Message:
 
 
 def _with_standard_fields(message: Message) -> Message:
-    """Return the message with only the fields that every API knows."""
-    standard: Message = {key: message[key] for key in ("role", "content", "tool_call_id") if key in message}
+    """Return the message without the fields that are strop's own."""
+    standard: Message = {key: message[key] for key in _STANDARD_FIELDS if key in message}
     for call in message.get("tool_calls", ()):
         standard.setdefault("tool_calls", []).append({key: call.get(key) for key in ("id", "type", "function")})
     return standard

@@ -4,11 +4,10 @@ A parser never raises: what it cannot read is a malformed call, with an error th
 """
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from strop.chat import harmony
+from strop.chat import harmony, literal_formats
 from strop.chat.calls import (
     Parsed,
     ParsedCall,
@@ -17,6 +16,8 @@ from strop.chat.calls import (
     argument_value,
     call_from_object,
     call_with_arguments,
+    is_left_out,
+    parse_each_call,
     parse_json,
     parse_json_at,
 )
@@ -52,7 +53,7 @@ def hermes(text: str, tools: ToolParameters) -> Parsed:
             return _malformed(text, start, "one JSON object and then </tool_call> must follow <tool_call>")
         return call_from_object(text[start : closing.end()], value, "arguments"), closing.end()
 
-    return _parse_each_call(text, read)
+    return parse_each_call(text, read)
 
 
 _FUNCTION = re.compile(r"<tool_call>\s*<function=([^<>\n]*)>")
@@ -67,20 +68,25 @@ def qwen3_coder(text: str, tools: ToolParameters) -> Parsed:
 
 
 def llama3(text: str, tools: ToolParameters) -> Parsed:
-    """Parse Llama 3's call, which is the whole reply. So JSON counts as a call only if it looks like an attempt."""
+    """Parse Llama 3's calls, which are the whole reply. So JSON counts as a call only if it looks like an attempt."""
     body = text.strip().removeprefix("<|python_tag|>").lstrip()
     has_arguments = body.startswith("{") and re.search(r'"(parameters|arguments)"\s*:', body)
     names_a_tool = any(re.match(rf'\{{\s*"name"\s*:\s*"{re.escape(name)}"', body) for name in tools)
     if not (has_arguments or names_a_tool or text.lstrip().startswith("<|python_tag|>")):
         return text, []
-    try:
-        value, end = parse_json_at(body, 0)
-    except ValueError as error:
-        return "", [ParsedCall(body, error=f"the call is not valid JSON: {error}")]
-    if body[end:].strip():
-        return "", [ParsedCall(body, error="write one call, and nothing after it")]
-    key = "arguments" if isinstance(value, dict) and "arguments" in value else "parameters"
-    return "", [call_from_object(body, value, key)]
+    calls = []
+    rest = body
+    while rest or not calls:
+        if calls and not rest.startswith("{"):
+            return "", [ParsedCall(body, error="write only calls, and nothing after them")]
+        try:
+            value, end = parse_json_at(rest, 0)
+        except ValueError as error:
+            return "", [ParsedCall(body, error=f"the call is not valid JSON: {error}")]
+        key = "arguments" if isinstance(value, dict) and "arguments" in value else "parameters"
+        calls.append(call_from_object(rest[:end], value, key))
+        rest = rest[end:].strip().removeprefix(";").removeprefix(",").lstrip()
+    return "", calls
 
 
 def tags(text: str, tools: ToolParameters) -> Parsed:
@@ -140,14 +146,16 @@ def _parse_markup(
         end = function.end()
         while parameter := argument.match(text, end):
             key = parameter[1].strip()
-            arguments[key] = argument_value(parameter[2], tools.get(name, {}).get(key, {}))
+            schema = tools.get(name, {}).get(key, {})
+            if not is_left_out(parameter[2], schema):
+                arguments[key] = argument_value(parameter[2], schema)
             end = parameter.end()
         closing = tail.match(text, end)
         if not closing:
             return _malformed(text, start, usage)
         return ParsedCall(text[start : closing.end()], name, arguments), closing.end()
 
-    return _parse_each_call(text, read)
+    return parse_each_call(text, read)
 
 
 def _parse_between_tokens(
@@ -171,7 +179,7 @@ def _parse_between_tokens(
             return _malformed(text, start, f"{closer} must follow the arguments", opener, closer)
         return call_with_arguments(text[start : closing.end()], name[1], arguments), closing.end()
 
-    content, calls = _parse_each_call(text, read, opener)
+    content, calls = parse_each_call(text, read, opener)
     return re.sub(section, "", content).strip() if calls else content, calls
 
 
@@ -203,6 +211,43 @@ def mistral(text: str, tools: ToolParameters) -> Parsed:
     return content.strip(), malformed[:1] or calls
 
 
+_DSML = "\uff5cDSML\uff5c"
+_DSML_OPENER = f"<{_DSML}"
+_DSML_CALLS = re.compile(rf"</?{_DSML}(?: |tool_|function_)calls>")
+_DSML_INVOKE = re.compile(rf'<{_DSML} ?invoke name="([^"]*)">')
+_DSML_PARAMETER = re.compile(
+    rf'\s*<{_DSML} ?parameter name="([^"]*)" string="(true|false)">(.*?)</{_DSML} ?parameter>', re.S
+)
+_DSML_END = re.compile(rf"\s*</{_DSML} ?invoke>")
+
+
+def deepseek_v4(text: str, tools: ToolParameters) -> Parsed:
+    """Parse DSML, the markup of DeepSeek V3.2 and V4, in which each argument says whether it is a string or JSON."""
+    bare = _DSML_CALLS.sub("", text)
+
+    def read(start: int) -> tuple[ParsedCall, int]:
+        invoke = _DSML_INVOKE.match(bare, start)
+        end = invoke.end() if invoke else start
+        arguments = {}
+        while invoke and (parameter := _DSML_PARAMETER.match(bare, end)):
+            key, is_string, value = parameter.groups()
+            schema = tools.get(invoke[1], {}).get(key, {})
+            if not is_left_out(value, schema):
+                arguments[key] = value if is_string == "true" else argument_value(value, {})
+            end = parameter.end()
+        closing = _DSML_END.match(bare, end)
+        if not (invoke and closing):
+            return ParsedCall(bare[start:], error="write each call as the list of tools shows"), len(bare)
+        return ParsedCall(bare[start : closing.end()], invoke[1], arguments), closing.end()
+
+    content, calls = parse_each_call(bare, read, _DSML_OPENER)
+    return (content, calls) if calls else (text, [])
+
+
+def _python_format(opener: str, closer: str) -> CallFormat:
+    return CallFormat(partial(literal_formats.python_calls, opener, closer), opener, closer)
+
+
 _DEEPSEEK_SEPARATOR = _deepseek_token("tool sep")
 FORMATS = {
     "hermes": CallFormat(hermes, "<tool_call>", "</tool_call>"),
@@ -224,22 +269,16 @@ FORMATS = {
         "<|tool_call_end|>",
         "functions.NAME:0<|tool_call_argument_begin|>{...}",
     ),
+    "deepseek_v4": CallFormat(deepseek_v4, _DSML_OPENER),
+    "gemma4": CallFormat(
+        literal_formats.gemma4, literal_formats.GEMMA_OPENER, literal_formats.GEMMA_CLOSER, end="<|tool_response>"
+    ),
+    "olmo3": _python_format("<function_calls>", "</function_calls>"),
+    "lfm2": _python_format("<|tool_call_start|>", "<|tool_call_end|>"),
     "mistral": CallFormat(mistral, "[TOOL_CALLS]"),
     "llama3": CallFormat(llama3, '{"name"'),
 }
 """The formats by their `tool_format`, in the order in which `auto` tries them. The inline ones are in `inline.py`."""
-
-
-def _parse_each_call(text: str, read: Callable[[int], tuple[ParsedCall, int]], opener: str = "<tool_call>") -> Parsed:
-    """Call `read` at each opener in the text. It takes that position, and returns the call and where that ends."""
-    content = ""
-    calls = []
-    end = 0
-    while (start := text.find(opener, end)) >= 0:
-        content += text[end:start]
-        call, end = read(start)
-        calls.append(call)
-    return (content + text[end:]).strip() if calls else text, calls
 
 
 def _malformed(

@@ -8,6 +8,7 @@ from strop.chat import images, reasoning
 from strop.chat.calls import Schema, with_parsed_arguments
 from strop.chat.codec import TokenCodec
 from strop.chat.inline import InlineFormat
+from strop.chat.schemas import as_shown
 from strop.chat.template import Template
 from strop.episodes.episode import Message
 from strop.episodes.messages import images_of, normalize_messages, text_part
@@ -38,7 +39,7 @@ class Renderer:
     def render(self, messages: Sequence[Message], tools: Sequence[Schema]) -> str:
         """Return the text after which the policy writes its next turn."""
         prepared = [self.prepare(message) for message in normalize_messages(messages)]
-        tools = self._codec.escape(list(tools))
+        tools = self.prepare_tools(tools)
         if not self._inline:
             return self._template.render(prepared, tools)
         folded = self._inline.fold(prepared, tools)
@@ -47,6 +48,11 @@ class Renderer:
         # After an inline result, the policy goes on in the same assistant's message, which must stay open.
         prompt = self._template.render(folded[:-1], [])
         return prompt + reasoning.after_prompt(prompt, folded[-1]["content"])
+
+    def prepare_tools(self, tools: Sequence[Schema]) -> list[Schema]:
+        """Return the tools as the template takes them: escaped, and with their definitions written out."""
+        prepared: list[Schema] = self._codec.escape(list(map(as_shown, tools)))
+        return prepared
 
     def encode(self, text: str) -> list[int]:
         """Return the ids of rendered text, with the patches of its images."""

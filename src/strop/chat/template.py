@@ -5,13 +5,13 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from strop.chat import images, tool_call_style
+from strop.chat import images, reasoning, tool_call_style
 from strop.chat.calls import Schema, parameters_of
 from strop.chat.codec import TokenCodec
 from strop.chat.formats import FORMATS
@@ -22,6 +22,8 @@ from strop.errors import InputError
 
 SENTINEL = "STROPSENTINEL7391"
 """A word that no template writes by itself. In rendered text, it shows whether and where a field was put."""
+_TEXT_MARK = "\ufdd1\ufdd1"
+"""Two of a noncharacter, which escaping has removed from every text."""
 _STRFTIME_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 # The parts of the probe conversations.
@@ -80,17 +82,27 @@ class Template:
         """What the template adds to ask for a reply."""
         self.has_channels = "<|channel|>analysis" in self.source
         """Whether it is gpt-oss's, in which one turn is several messages."""
+        other_tags = [tags for tags in (reasoning.MISTRAL, reasoning.GEMMA) if tags.close in codec.control_ids]
+        self.reasoning_tags = other_tags[0] if other_tags else reasoning.Tags()
+        """What the model's reasoning stands between."""
         reasoned_reply = {"role": "assistant", "content": "Yes", "reasoning_content": SENTINEL}
-        self.shows_reasoning = self.has_channels or SENTINEL in self._probe([_USER, reasoned_reply])
+        has_own_reasoning = self.has_channels or self.reasoning_tags == reasoning.GEMMA  # shown only beside calls
+        self.shows_reasoning = has_own_reasoning or SENTINEL in self._probe([_USER, reasoned_reply])
         """Whether it renders a message's `reasoning_content`."""
         self._takes_system = SENTINEL in self._probe([{"role": "system", "content": SENTINEL}, _USER])
         self._takes_empty_content = bool(self._probe([_USER, _REPLY | {"content": ""}, _USER]))
-        self._takes_stray_results = bool(self._probe([_USER, _REPLY, _RESULT]))
+        self._takes_stray_results = _RESULT_TEXT in self._probe([_USER, _REPLY, _RESULT])
+        later_system = {"role": "system", "content": SENTINEL}
+        two_systems = self._probe([{"role": "system", "content": "Be brief."}, _USER, later_system, _USER])
+        self._takes_later_system = SENTINEL in two_systems.partition(_USER["content"])[2]
+        self._first_dropped = lru_cache(1024)(self._find_dropped)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Schema], add_generation_prompt: bool = True) -> str:
         """Return a conversation as text, after rewriting whatever this template would refuse or leave out."""
         if tools and not self._describes_tools and self._call_support:
             messages = tool_call_style.with_system(messages, _describe_tools(tools, self._call_support.example))
+        if not self._takes_later_system:
+            messages = tool_call_style.with_one_system_message(messages)
         if not self._takes_system:
             messages = tool_call_style.without_system(messages)
         if not self._takes_stray_results:
@@ -99,9 +111,68 @@ class Template:
             messages = [tool_call_style.without_empty_content(message) for message in messages]
         if self.has_channels:
             messages = [tool_call_style.with_thinking(message) for message in messages]
-        if any("tool_calls" in message for message in messages) and self._call_support:
-            messages = self._call_support.style.apply(messages)
+        support = self._call_support if any("tool_calls" in message for message in messages) else None
+        if support and support.format == "llama3":
+            messages = list(map(tool_call_style.with_several_calls_as_text, messages))
+        if support:
+            messages = support.style.apply(messages)
+        self._refuse_to_drop(messages)
+        if support and support.format == "gemma4":
+            return self._with_text_before_calls(messages, tools, add_generation_prompt)
         return self._apply(messages, tools, add_generation_prompt)
+
+    def start_of_call(self, name: str) -> str:
+        """Return how the model begins a call, up to and including this name, which may be empty."""
+        assert self._call_support
+        before_name = self._call_support.example.partition("probe")[0]
+        return before_name + name if name else before_name.rstrip(" ")
+
+    def _refuse_to_drop(self, messages: Sequence[Message]) -> None:
+        shape = tuple((message["role"], len(message.get("tool_calls", ()))) for message in messages)
+        position = self._first_dropped(shape)
+        if position is not None:
+            role, calls = shape[position]
+            what = "the tool calls of message" if calls else f"the {role}'s message"
+            raise InputError(f"the chat template leaves out {what} {position + 1}, which the model would never see")
+
+    def _find_dropped(self, shape: tuple[tuple[str, int], ...]) -> int | None:
+        """Return the position of the first message that the template drops from a conversation of these roles.
+
+        Each role comes with its number of calls. Marks stand for the texts, which a template may trim or quote.
+        """
+        marks = [f"{SENTINEL}x{position}x" for position in range(len(shape))]
+        messages: list[Message] = []
+        unanswered: list[str] = []
+        for (role, calls), mark in zip(shape, marks, strict=True):
+            message: Message = {"role": role, "content": "" if calls else mark}
+            if calls:
+                unanswered = [f"{mark}{index}" for index in range(calls)]
+                function = {"name": "probe", "arguments": {"text": mark}}
+                message["tool_calls"] = [_CALL | {"id": call_id, "function": function} for call_id in unanswered]
+            elif role == "tool":
+                message |= {"name": "probe", "tool_call_id": unanswered.pop(0) if unanswered else mark}
+            messages.append(message)
+        has_calls = any(calls for _, calls in shape)
+        text = self._probe(self._call_support.style.apply(messages) if has_calls and self._call_support else messages)
+        # If it refuses these, it will say so of the real ones too.
+        return next((position for position, mark in enumerate(marks) if text and mark not in text), None)
+
+    def _with_text_before_calls(self, messages: Sequence[Message], tools: Sequence[Schema], asks: bool) -> str:
+        """Gemma 4's template puts a turn's text after the results of its calls, and ends the model's turn there."""
+        texts: list[str] = []
+        marked = []
+        for message in messages:
+            if "tool_calls" in message and message["content"]:
+                first, *others = message["tool_calls"]
+                function = first["function"] | {"name": f"{_TEXT_MARK}{len(texts)}x{first['function']['name']}"}
+                texts.append(message["content"])
+                message = message | {"content": "", "tool_calls": [first | {"function": function}, *others]}
+            marked.append(message)
+        return re.sub(
+            rf"(<\|tool_call>call:)?{_TEXT_MARK}(\d+)x",
+            lambda mark: texts[int(mark[2])] + mark[1] if mark[1] else "",
+            self._apply(marked, tools, asks),
+        )
 
     def call_format(self, requested: str) -> str:
         """Return the name of the format that it writes calls in. Raise if the recipe's `tool_format` is another."""

@@ -76,6 +76,35 @@ def without_system(messages: Sequence[Message]) -> list[Message]:
     return [rest[0] | {"content": f"{first['content']}\n\n{rest[0]['content']}"}, *rest[1:]]
 
 
+def with_one_system_message(messages: Sequence[Message]) -> list[Message]:
+    """Join the system messages at the start, and make any later one the user's, for a template that takes only one.
+
+    A later one stays in its place, so that the history before it does not change.
+    """
+    rewritten: list[Message] = []
+    follows_system = False
+    for message in messages:
+        is_system = message["role"] == "system"
+        last = rewritten[-1] if rewritten else None
+        joins_system = is_system and last and last["role"] == "system"
+        joins_user = last and last["role"] == "user" and (is_system or (follows_system and message["role"] == "user"))
+        if last and (joins_system or joins_user):
+            rewritten[-1] = last | {"content": f"{last['content']}\n\n{message['content']}"}
+        else:
+            rewritten.append(message | {"role": "user"} if is_system and last else message)
+        follows_system = is_system
+    return rewritten
+
+
+def with_several_calls_as_text(message: Message) -> Message:
+    """Write a message's calls out as Llama 3 does if there are several, which its template refuses."""
+    calls = [call["function"] for call in message.get("tool_calls", ())]
+    if len(calls) < 2:
+        return message
+    texts = (json.dumps({"name": call["name"], "parameters": call["arguments"]}, ensure_ascii=False) for call in calls)
+    return {"role": "assistant", "content": "; ".join(texts)}
+
+
 def without_stray_results(messages: Sequence[Message]) -> list[Message]:
     """Make a user's message of each tool result that follows no call, such as the error for a malformed one."""
     rewritten = []

@@ -18,7 +18,8 @@ class DataSettings(Settings):
 
     train: Annotated[list[SourceSettings], OneOrMany] = pydantic.Field(min_length=1)
     """The source of the training rows, or a list of sources. In Python it may also be the rows themselves: a list of
-    dicts, a `datasets.Dataset` or a DataFrame. Without weights, an epoch has every row of every source once, shuffled by `seed`."""
+    dicts, a `datasets.Dataset` or a DataFrame. Without weights, an epoch has every row of every source once,
+    shuffled by `seed`."""
     eval: Annotated[list[SourceSettings], OneOrMany] = pydantic.Field(default_factory=list)
     """The source of the held-out rows, or a list of sources. If it is set, evaluation runs at step 0 and at the end."""
     prompt_field: str = "prompt"

@@ -32,7 +32,8 @@ class SourceSettings(Settings):
     use: DataOrCode
     """A file (`.jsonl`, `.ndjson`, `.json`, `.csv`, `.tsv`, `.xlsx` or `.parquet`; text files may be gzipped), a folder
     of such files, a pattern such as `data/train-*.parquet`, a dataset on the Hugging Face hub, a function that yields
-    dicts (`file.py:name`), or for supervised training an earlier run's folder. A function must yield the same rows every time, or the run cannot resume."""
+    dicts (`file.py:name`), or for supervised training an earlier run's folder. A function must yield the same rows
+    every time, or the run cannot resume."""
     weight: pydantic.PositiveFloat | None = None
     """This training source's share of the tasks, relative to the others, which weigh 1 unless they have a weight too.
     Each source goes through all of its own rows before it repeats one."""

@@ -10,6 +10,15 @@ from strop.sandbox.sandbox import GRACE_S, Execution, Limit, Program, Sandbox
 from strop.services.http import HttpClient, ServiceResponse, route
 
 _STATE = "state.tgz"
+_LIMIT_MEMORY = """
+import resource
+try:
+    with open("/proc/self/statm") as statm:
+        limit = int(statm.read().split()[5]) * resource.getpagesize() + {megabytes} * 2**20
+    resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
+except (OSError, ValueError):  # the server has set a lower one
+    pass
+"""
 _WITH_STATE = """
 root=$PWD; export HOME=$root/workspace TMPDIR=$root/tmp; mkdir -p "$HOME" "$TMPDIR"
 [ -f {state} ] && tar xzf {state}
@@ -45,8 +54,7 @@ class FusionSandbox(Sandbox):
         """The workspace's archive in base64, under its file name. It is None if no files are kept."""
 
     async def run(self, program: Program) -> Execution:
-        limits = {"run_timeout": program.timeout_s, "memory_limit_MB": program.max_memory_mb}
-        body = {"stdin": program.stdin, **limits, **self._code_fields(program)}
+        body = {"stdin": program.stdin, "run_timeout": program.timeout_s, **self._code_fields(program)}
         answer = await self._http.ask(self._url, body, timeout_s=program.timeout_s + GRACE_S, headers=self._headers)
         response = _Response.of(self._url, answer)
         result = response.run_result
@@ -69,8 +77,12 @@ class FusionSandbox(Sandbox):
     def _code_fields(self, program: Program) -> dict[str, Any]:
         """Return the request's code and files. To keep files, a script unpacks them first and packs them after."""
         code = program.code
+        # Not the server's `memory_limit_MB`. That limits address space, of which threads and numpy reserve gigabytes.
         if program.language == "python":
-            code = f"{inspect.getsource(cell)}\nsys.exit(execute({code!r}, new_main(), {program.echo}))"
+            limit = _LIMIT_MEMORY.format(megabytes=program.max_memory_mb)
+            code = f"{inspect.getsource(cell)}{limit}sys.exit(execute({code!r}, new_main(), {program.echo}))"
+        else:
+            code = f"ulimit -d {program.max_memory_mb * 1024} 2>/dev/null; {code}"
         if self._state is None:
             return {"language": program.language, "code": code}
         files = self._state | {"program": base64.b64encode(code.encode(errors="replace")).decode()}

@@ -1,13 +1,20 @@
 """A client for a model behind an OpenAI-compatible API, for LLM judges and simulated users."""
 
+import logging
+import re
 from collections.abc import Sequence
+from typing import Any
 
 from pydantic import Field, NonNegativeFloat, PositiveInt
 
 from strop.episodes.episode import Message
 from strop.errors import Outage
-from strop.services.http import HttpClient, ServiceResponse, Url, bearer, route
+from strop.services.http import HttpClient, HttpStatusError, ServiceResponse, Url, bearer, route
 from strop.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_UNSUPPORTED = re.compile(r"Unsupported (?:parameter|value): '(max_tokens|temperature)'")
 
 
 class ApiSettings(Settings):
@@ -39,20 +46,47 @@ class _Completion(ServiceResponse):
     choices: list[_Choice] = Field(min_length=1)
 
 
+class ChatApi:
+    """A server's `/chat/completions`. It adapts to OpenAI's reasoning models, which refuse some usual options."""
+
+    def __init__(self, url: str, api_key_env: str | None, http: HttpClient, timeout_s: float) -> None:
+        self.url = route(url, "/chat/completions")
+        self._headers = bearer(api_key_env)
+        self._http = http
+        self._timeout_s = timeout_s
+        self._refused: set[str] = set()
+
+    async def post(self, body: dict[str, Any]) -> Any:
+        """Return the answer to a request, or raise an Outage."""
+        while True:
+            sent = {key: value for key, value in body.items() if key not in self._refused}
+            if "max_tokens" in body.keys() & self._refused:
+                sent.setdefault("max_completion_tokens", body["max_tokens"])
+            try:
+                return await self._http.ask(
+                    self.url, sent, timeout_s=self._timeout_s, headers=self._headers, is_provider=True
+                )
+            except HttpStatusError as refusal:
+                option = _UNSUPPORTED.search(refusal.text)
+                if not (refusal.status == 400 and option and option[1] in sent):
+                    raise
+                self._refused.add(option[1])
+                if option[1] == "temperature":
+                    log.warning("%s takes no `temperature`, so its model samples at its own.", self.url)
+
+
 class RemoteModel:
     """A model that is asked through a server's `/chat/completions`."""
 
     def __init__(self, settings: ApiSettings, http: HttpClient, timeout_s: float) -> None:
-        self._url = route(settings.url, "/chat/completions")
-        self._headers = bearer(settings.api_key_env)
+        self._api = ChatApi(settings.url, settings.api_key_env, http, timeout_s)
+        self._url = self._api.url
         self._options = settings.model_dump(include={"model", "temperature", "max_tokens"})
-        self._http = http
-        self._timeout_s = timeout_s
 
     async def reply(self, messages: Sequence[Message]) -> str:
         """Return the model's reply to the messages, without any `<think>` block."""
         body = {"messages": list(messages), **self._options}
-        answer = await self._http.ask(self._url, body, timeout_s=self._timeout_s, headers=self._headers)
+        answer = await self._api.post(body)
         choice = _Completion.of(self._url, answer).choices[0]
         if choice.finish_reason == "length":
             raise Outage(f"{self._url} was cut short by `max_tokens`")

@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import random
+import re
 import time
 import urllib.request
 from collections.abc import Awaitable, Callable, Mapping
@@ -24,7 +25,12 @@ log = logging.getLogger(__name__)
 
 _ATTEMPTS = 3
 _PATIENCE_S = 3600.0
-"""For how long a service may keep saying that it is busy."""
+"""For how long one of strop's own servers may keep saying that its queue is full."""
+_PROVIDER_PATIENCE_S = 300.0
+"""For how long a provider's API may keep saying that it is busy or overloaded."""
+_OVERLOADED = (429, 503, 529)
+_NO_CREDIT = re.compile(r"insufficient_quota|exceeded your current quota|QUOTA_LIMITED", re.I)
+"""Providers say this with a 429 too, but no wait will help."""
 _MAX_BYTES = 64 * 2**20
 
 
@@ -62,7 +68,7 @@ def bearer(variable: str | None) -> dict[str, str]:
 class HttpStatusError(Outage):
     """The service answered, but with an HTTP error status."""
 
-    def __init__(self, url: str, status: int, text: str, retry_after_s: float = 1.0) -> None:
+    def __init__(self, url: str, status: int, text: str, retry_after_s: float | None = None) -> None:
         super().__init__(f"{url} answered {status}: {shorten(text)}")
         self.status = status
         self.text = text
@@ -91,12 +97,14 @@ class HttpClient:
         repeatable: bool = True,
         method: str | None = None,
         is_json: bool = True,
+        is_provider: bool = False,
         slot: Callable[[], contextlib.AbstractAsyncContextManager[None]] = contextlib.nullcontext,
     ) -> Any:
         """POST `body`, or without one GET, and return the JSON answer (None unless `is_json`), or raise an Outage.
 
         A request is tried three times if it fails in transit or with a 5xx status, but never again after a timeout. One
-        that is not `repeatable` is sent again only if it cannot have run. A 429 is waited out for up to an hour.
+        that is not `repeatable` is sent again only if it cannot have run. A 429 is waited out for up to an hour. With
+        `is_provider`, for a third party's API, a 429, 503 or 529 is waited out for up to five minutes.
         `timeout_s` and `slot` apply to each attempt, so the slot is free while the service says that it is busy.
         """
         import aiohttp
@@ -112,7 +120,7 @@ class HttpClient:
                 return await self._send(method, url, body, request_headers, query)
 
         try:
-            data = await _with_retries(attempt, url, repeatable)
+            data = await _with_retries(attempt, url, repeatable, is_provider)
         except TimeoutError:
             raise Outage(f"{url} gave no answer within {timeout_s:g} s") from None
         except aiohttp.ClientError as error:
@@ -139,11 +147,13 @@ class HttpClient:
         if 200 <= response.status < 300:
             return bytes(data)
         retry_after = response.headers.get("Retry-After", "")
-        retry_after_s = max(float(retry_after), 0.1) if retry_after.isdecimal() else 1.0
+        retry_after_s = max(float(retry_after), 0.1) if retry_after.isdecimal() else None
         raise HttpStatusError(url, response.status, data.decode(errors="replace"), retry_after_s)
 
 
-async def _with_retries(attempt: Callable[[], Awaitable[bytes]], url: str, repeatable: bool) -> bytes:
+async def _with_retries(
+    attempt: Callable[[], Awaitable[bytes]], url: str, repeatable: bool, is_provider: bool
+) -> bytes:
     # The first attempt bypasses tenacity, which costs nearly as much CPU time as a whole request on loopback.
     started = time.monotonic()
     try:
@@ -156,7 +166,7 @@ async def _with_retries(attempt: Callable[[], Awaitable[bytes]], url: str, repea
             raise first_failure.pop()
         return await attempt()
 
-    return await _retrying_failures(repeatable)(_waiting_while_busy(url, started), replay_or_attempt)
+    return await _retrying_failures(repeatable)(_waiting_while_busy(url, started, is_provider), replay_or_attempt)
 
 
 def _retrying_failures(repeatable: bool) -> tenacity.AsyncRetrying:
@@ -178,20 +188,25 @@ def _retrying_failures(repeatable: bool) -> tenacity.AsyncRetrying:
     )
 
 
-def _waiting_while_busy(url: str, started: float) -> tenacity.AsyncRetrying:
-    """Return the retry policy for the status 429, which follows Retry-After and uses up none of the attempts."""
+def _waiting_while_busy(url: str, started: float, is_provider: bool) -> tenacity.AsyncRetrying:
+    """Return the retry policy for a busy service, which follows Retry-After and uses up none of the attempts."""
+    statuses, patience_s = (_OVERLOADED, _PROVIDER_PATIENCE_S) if is_provider else ((429,), _PATIENCE_S)
+
+    def pause_s(refusal: HttpStatusError) -> float:
+        backoff_s = min((time.monotonic() - started) / 2, 30) if is_provider else 0
+        return refusal.retry_after_s or max(backoff_s, 1.0)
 
     def is_busy(error: BaseException) -> bool:
-        if not (isinstance(error, HttpStatusError) and error.status == 429):
+        if not (isinstance(error, HttpStatusError) and error.status in statuses) or _NO_CREDIT.search(error.text):
             return False
-        return time.monotonic() - started + error.retry_after_s < _PATIENCE_S
+        return time.monotonic() - started + pause_s(error) < patience_s
 
     def wait_s(state: tenacity.RetryCallState) -> float:
         refusal = state.outcome and state.outcome.exception()
         assert isinstance(refusal, HttpStatusError)
-        if time.monotonic() - started + refusal.retry_after_s > 60:
+        if time.monotonic() - started + pause_s(refusal) > 60:
             log.warning("%s has been too busy for a request for over a minute. It is being waited for.", url)
-        return refusal.retry_after_s * random.uniform(1, 1.5)
+        return pause_s(refusal) * random.uniform(1, 1.5)
 
     return tenacity.AsyncRetrying(retry=tenacity.retry_if_exception(is_busy), wait=wait_s)
 

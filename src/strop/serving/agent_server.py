@@ -3,7 +3,7 @@
 import itertools
 import logging
 import secrets
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, replace
 
 from starlette.types import Receive, Scope, Send
@@ -13,6 +13,7 @@ from strop.agents.runner import new_episode
 from strop.apis.body import ResponseStore
 from strop.apis.exchange import ApiError, ContextFull, TurnRequest, TurnResult, Unsupported
 from strop.apis.routes import HttpExchange, StreamCallback
+from strop.chat.reasoning import CLOSE
 from strop.config.plan import Plan
 from strop.config.recipe import Recipe
 from strop.data.tasks import Task, task_of
@@ -69,9 +70,14 @@ class AgentServer:
         try:
             task = self._task(question)
             episode = new_episode(task)
-            is_plain = plan.recipe.agent.is_built_in and not plan.runner.toolbox.chosen(task.tools)
-            sampler = Live(self._sampler, episode, plan.prompts.chat, show, is_plain) if show else self._sampler
-            await plan.runner.play(sampler, episode, task, limits)
+            runner = replace(plan.runner, chat=plan.runner.chat.with_template_args(question.template_args))
+            is_plain = plan.recipe.agent.is_built_in and not runner.toolbox.chosen(task.tools)
+            if is_plain:  # otherwise a stop string could cut a call short, so only the answer is cut, afterwards
+                limits = replace(limits, params=replace(limits.params, stop_strings=question.stop))
+            sampler = self._sampler
+            if show and not question.stop:  # what has been streamed cannot be cut any more
+                sampler = Live(sampler, episode, runner.chat, show, is_plain)
+            await runner.play(sampler, episode, task, limits)
         except InputError as error:
             raise ApiError(400, str(error)) from None
         except RunError as error:
@@ -81,7 +87,10 @@ class AgentServer:
             raise ApiError(503, f"A service is down: {episode.notes['outage']}")
         if not episode.turns:
             raise ContextFull(limits.max_context_tokens)
-        return _answer(episode)
+        return _answer(episode, question.stop)
+
+    def count_tokens(self, question: TurnRequest) -> int:
+        return len(self._plan.prompts.prompt_ids(self._task(question)))
 
     def refused(self, refusal: ApiError) -> None:
         pass
@@ -95,8 +104,6 @@ class AgentServer:
         """Return the limits and sampling settings of evaluation, with what the request changes of them."""
         if question.tools or question.calls != "any":
             raise Unsupported("tools", "this agent has its own, and runs them on the server")
-        if question.stop:
-            raise Unsupported("stop", "it could cut the agent's calls short")
         limits = self._plan.eval_limits
         sampling = dict(question.sampling)
         seed = sampling.pop("seed", secrets.token_hex())
@@ -119,22 +126,28 @@ class AgentServer:
         return task
 
 
-def _answer(episode: Episode) -> TurnResult:
+def _answer(episode: Episode, stops: Sequence[str]) -> TurnResult:
+    # The reply may have been cut at one already, but the sampled text still has it.
+    sampled = episode.turns[-1].text.rpartition(CLOSE)[2]
+    stopped_at = min((stop for stop in stops if stop in sampled), key=sampled.find, default=None)
+    reply = episode.reply.partition(stopped_at)[0] if stopped_at else episode.reply
+    cut_by = episode.stop_reason if episode.stop_reason in _LIMIT_STOP_REASONS and not stopped_at else None
     record = {
         "messages": episode.messages,
         "calls": list(map(asdict, episode.calls)),
         "stop_reason": episode.stop_reason,
     }
-    message = {"role": "assistant", "content": episode.reply}
+    message = {"role": "assistant", "content": reply}
     last_turn = next(turn for turn in reversed(episode.messages) if turn["role"] == "assistant")
     if "reasoning_content" in last_turn:
         message["reasoning_content"] = last_turn["reasoning_content"]
     context_tokens = sum(len(segment.ids) for segment in episode.segments) - episode.sampled_tokens
     return TurnResult(
         message,
-        episode.reply,
+        reply,
         context_tokens,
         episode.sampled_tokens,
-        episode.stop_reason if episode.stop_reason in _LIMIT_STOP_REASONS else None,  # type: ignore[arg-type]
+        cut_by,  # type: ignore[arg-type]
+        stopped_at,
         extra={"episode": record},
     )

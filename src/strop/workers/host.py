@@ -19,7 +19,7 @@ class Outcome:
     """How a call to the user's code ended: with a value, or with the kind and the cause of its failure."""
 
     status: Literal["ok", "error", "timeout", "memory", "outage", "crashed", "killed"]
-    """`crashed` is a worker's own end, and `killed` one from outside. The pool makes the latter a retry or an outage."""
+    """`crashed` is a worker's own end, and `killed` one from outside. That ends in a retry or an outage."""
     value: Any = None
     cause: str = ""
     """What went wrong, in one line that is fit to show to the policy."""

@@ -53,7 +53,7 @@ class ProcessSupply:
         return await self._start_once()
 
     def give_back(self, process: SubprocessWorker) -> None:
-        """Make a process idle, unless it has died, ran out of memory, or leaked half the room that its first use left."""
+        """Make a process idle, unless it died, ran out of memory, or leaked half the room left after its first use."""
         if process.first_held_share is None and process.has_worked:
             process.first_held_share = process.held_share
         is_leaking = process.held_share > (1 + (process.first_held_share or 0)) / 2

@@ -85,6 +85,9 @@ class GatewaySession:
         finally:
             self._running_turns.discard(turn)
 
+    def count_tokens(self, request: TurnRequest) -> int:
+        return self.policy.count_tokens(request)
+
     def refused(self, refusal: ApiError) -> None:
         if refusal.status >= 500 or refusal.code in ("episode_over", "context_length_exceeded"):
             return

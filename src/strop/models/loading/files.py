@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import importlib.util
 import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -101,7 +102,9 @@ def load_tokenizer(path: str) -> Any:
     if not (Path(path) / "tokenizer_config.json").is_file():
         path = full_model_of(path)
     with _reading(path):
-        return from_pretrained(AutoTokenizer, path)
+        # Where mistral-common is installed, transformers would use its tokenizer, which has no chat template.
+        options = {"mistral_format": False} if importlib.util.find_spec("mistral_common") else {}
+        return from_pretrained(AutoTokenizer, path, **options)
 
 
 def load_end_ids(path: str) -> list[int]:

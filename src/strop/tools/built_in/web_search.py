@@ -22,6 +22,7 @@ from strop.tools.result import Observation
 from strop.workers.code import UserCode
 
 _FORMAT_VERSION = 1
+_BRAVE_MAX_WORDS = 50
 _MAX_QUERY_CHARS = 400
 
 
@@ -132,6 +133,8 @@ class WebSearch(FunctionProvider):
         query = " ".join(query.split())
         if not 0 < len(query) <= _MAX_QUERY_CHARS:
             return Observation(f"Error: a query has 1 to {_MAX_QUERY_CHARS} characters", status="error")
+        if self._api is _APIS["brave"] and len(query.split()) > _BRAVE_MAX_WORDS:
+            return Observation(f"Error: a query has at most {_BRAVE_MAX_WORDS} words", status="error")
         digest = hashlib.sha256(json.dumps([self._url, self._top_k, query]).encode()).hexdigest()
         path = self._cache / digest[:2] / f"{digest}.json"
         async with self._locks.setdefault(path, asyncio.Lock()):  # a group's episodes often ask the same at once
@@ -157,6 +160,7 @@ class WebSearch(FunctionProvider):
             query=parameters if api.method == "GET" else None,
             timeout_s=self.settings.timeout_s,
             headers=self._headers,
+            is_provider=True,
         )
         passages = []
         for result in self._results_in(answer)[: self._top_k]:

@@ -84,7 +84,8 @@ def _train(recipe: Recipe, display: Display, launch: Launch) -> Path:
         rollout = Rollout(plan, launcher.runner, parts.sampler, display)
         progress = checkpoint.progress if checkpoint else Progress()
         run = Run(plan, folder, display, parts.sampler, rollout, parts.updater, launcher.peak_flops(), progress)
-        for callback_class in (RecordRecipe, *CALLBACKS):
+        run.callbacks.append(RecordRecipe(run))
+        for callback_class in CALLBACKS:
             run.callbacks.append(stack.enter_context(contextlib.closing(callback_class(run))))
 
         async def load_and_train() -> None:

@@ -48,9 +48,13 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
     """Return a sentence that suggests the nearest known name, or else lists all of them."""
     names = sorted(known)
     in_another_case = [candidate for candidate in names if candidate.lower() == name.lower()]
-    abbreviated = [candidate for candidate in names if "_" in candidate and name.lower() == _initials(candidate)]
+    abbreviated = [
+        candidate for candidate in names if candidate.count("_") == 1 and name.lower() == _initials(candidate)
+    ]
     # A slip of the fingers rarely changes the first letter. `steps` is near to `eps`, and has nothing to do with it.
-    similar = [near for near in difflib.get_close_matches(name, names) if _may_be_meant(name.lower(), near.lower())]
+    similar = [
+        near for near in difflib.get_close_matches(name, names, cutoff=0.7) if _may_be_meant(name.lower(), near.lower())
+    ]
     close = in_another_case or abbreviated or similar
     return f"Did you mean {close[0]!r}?" if close else f"Known: {', '.join(names) or 'none'}."
 

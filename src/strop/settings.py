@@ -36,7 +36,8 @@ class Settings(pydantic.BaseModel):
     @pydantic.field_validator("*", mode="before")
     @classmethod
     def _refuse_a_switch_for_a_number(cls, value: Any, info: pydantic.ValidationInfo) -> Any:
-        if isinstance(value, bool):  # YAML reads `on` and `no` so, and pydantic would make them 1 and 0
+        # YAML reads `on` and `no` as booleans, and pydantic would make them 1 and 0.
+        if any(isinstance(entry, bool) for entry in listed(value)):
             kinds = _kinds_in(cls.model_fields[str(info.field_name)].annotation)
             if bool not in kinds and kinds & {int, float}:
                 raise ValueError("expected a number, not true or false (which is also what YAML makes of on and off)")

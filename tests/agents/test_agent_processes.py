@@ -142,3 +142,20 @@ def test_an_outside_agents_time_starts_when_it_opens_and_its_silence_is_an_outag
     agent = find_agent(AgentSettings(use="outside", timeout_s=0.1))
     runner = Runner(agent, chat, toolbox_for(), grader_for())
     assert asyncio.run(main()) == ("outage", 404, 410)
+
+
+def test_a_command_that_prints_without_end_takes_no_room(chat):
+    episode, _ = play(chat, ["Hi."], agent={"command": f"{ASK}; yes | head -c 300000000"})
+    assert episode.notes["stdout"].startswith("[299,990,000 bytes cut]") and len(episode.notes["stdout"]) < 10_100
+
+
+def test_what_an_agent_returns_is_its_reported_reward_or_else_warned_of(recipe, capsys):
+    async def agent(task, policy):
+        await policy.chat(policy.prompt)
+        return {"score": 0.25, "part": 1}
+
+    recipe |= {"agent": agent}
+    assert strop.evaluate(recipe | {"reward": "reported"})["reward/mean"] == 0.25
+    assert "is not used" not in capsys.readouterr().err
+    strop.evaluate(recipe)
+    assert "returns a value of type dict, which is not used" in capsys.readouterr().err

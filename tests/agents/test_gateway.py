@@ -185,7 +185,7 @@ def test_limits_stops_and_tool_choices_of_a_request_are_honoured(chat):
         ("chat/completions", {"seed": 1}, "seed"),
         ("chat/completions", {"logit_bias": {"1": 5}}, "logit_bias"),
         ("chat/completions", {"response_format": {"type": "json_object"}}, "response_format"),
-        ("chat/completions", {"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ("chat/completions", {"tools": TOOLS, "tool_choice": {"type": "allowed_tools"}}, "tool_choice"),
         ("chat/completions", {"tools": TOOLS * 2}, "same name"),
         ("chat/completions", {"tools": [{"type": "function", "function": {"name": "a b"}}]}, "name"),
         ("chat/completions", {"never_heard_of": 1}, "never_heard_of"),
@@ -196,7 +196,7 @@ def test_limits_stops_and_tool_choices_of_a_request_are_honoured(chat):
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "only text"),
         ("chat/completions", {"messages": [{"role": "tool", "tool_call_id": "x", "content": ""}]}, "No call"),
         ("responses", {"previous_response_id": "resp_other"}, "no such response"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools.0"),
+        ("responses", {"tools": [{"type": "file_search"}]}, "tools.0"),
         ("responses", {"text": {"format": {"type": "json_schema"}}}, "format"),
         ("responses", {"background": True}, "background"),
         ("responses", {"input": [{"type": "item_reference", "id": "x"}]}, "input.0"),
@@ -391,3 +391,75 @@ def test_a_model_trains_on_exactly_what_it_sampled_for_an_sdk(recipe, monkeypatc
     assert sorted(ids for each in episodes for ids, _ in each.turns_in_context()) == sorted(sampled)
     assert len(sampled) == 16 and all(len(each.leaves) == 1 for each in episodes)
     assert metrics(run)[0]["logprob_gap/max"] < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("template", "tool_format", "choice", "rest"),
+    [
+        ("qwen2_5", "auto", "required", 'lookup", "arguments": {"city": "Ur", "year": 1}}\n</tool_call>'),
+        ("qwen2_5", "tags", "required", '{"city": "Ur", "year": 1}</lookup>'),
+        (
+            "qwen3_5_think",
+            "auto",
+            {"type": "function", "function": {"name": "lookup"}},
+            ">\n<parameter=city>\nUr\n</parameter>\n<parameter=year>\n1\n</parameter>\n</function>\n</tool_call>",
+        ),
+    ],
+)
+def test_a_forced_call_is_begun_in_the_context_and_not_trained_on(template, tool_format, choice, rest):
+    async def act(client, policy):
+        message = (await say(client, tools=TOOLS, tool_choice=choice)).message
+        result = {"role": "tool", "tool_call_id": message.tool_calls[0].id, "content": "2"}
+        await say(client, [*HELLO, message, result], tools=TOOLS)
+        return message.tool_calls[0].function
+
+    episode, contexts, called = talk(chat_for(template, tool_format), [rest, "</think>Done."], act)
+    assert (called.name, json.loads(called.arguments)) == ("lookup", {"city": "Ur", "year": 1})
+    assert episode.turns[0].text.startswith(rest) and len(episode.leaves) == 1 and is_on_record(episode, contexts)
+
+
+def test_options_that_clients_of_vllm_and_openai_send():
+    async def act(client, policy):
+        for arguments in ({"enable_thinking": False}, {"unused": 1}):
+            await say(client, extra_body={"top_k": -1, "chat_template_kwargs": arguments})
+        await client.responses.create(model="gpt", input="Hello", truncation="auto")
+        return await post(policy, "messages/count_tokens", json={"messages": HELLO})
+
+    chat = chat_for("qwen3")
+    episode, contexts, counted = talk(chat, ["A", "B", "C"], act)
+    assert ["</think>" in chat.codec.decode(ids) for ids in contexts] == [True, False, False]
+    assert counted == (200, {"input_tokens": len(contexts[1])}) and is_on_record(episode, contexts)
+
+
+def test_claude_codes_billing_line_and_deferred_tools(chat):
+    async def act(client, policy):
+        tools = [{"name": "search", "input_schema": {}}, {"name": "hidden", "input_schema": {}, "defer_loading": True}]
+        call = {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "search", "input": {}}]}
+        found = {
+            "type": "tool_result",
+            "tool_use_id": "a",
+            "content": [{"type": "tool_reference", "tool_name": "hidden"}],
+        }
+        for number, messages in enumerate([HELLO, HELLO, [*HELLO, call, {"role": "user", "content": [found]}]]):
+            system = [{"type": "text", "text": text} for text in (f"x-anthropic-billing-header: cch={number};", "Be.")]
+            body = {"messages": messages, "system": system, "tools": tools, "context_management": {"edits": []}}
+            assert (await post(policy, "messages", json=body))[0] == 200
+
+    _, contexts, _ = talk(chat, ["A", "B", "C"], act)
+    assert contexts[0] == contexts[1]
+    assert ['"name": "hidden"' in chat.codec.decode(ids) for ids in contexts] == [False, False, True]
+
+
+def test_codexs_namespaces_and_custom_tools(chat, caplog):
+    async def act(client, policy):
+        inner = [{"type": "function", "name": "wait"}, {"type": "custom", "name": "patch"}]
+        tools = [{"type": "namespace", "name": "jobs", "tools": inner}, {"type": "web_search"}]
+        first = await client.responses.create(model="gpt", input="Hello", tools=tools)
+        calls = [item.model_dump(exclude_none=True) for item in first.output]
+        outputs = [{"type": f"{call['type']}_output", "call_id": call["call_id"], "output": "ok"} for call in calls]
+        await client.responses.create(model="gpt", input=[*HELLO, *calls, *outputs], tools=tools)
+        return [(call["type"], call["namespace"], call["name"], call.get("input")) for call in calls]
+
+    episode, _, calls = talk(chat, [hermes("jobs__wait") + hermes("jobs__patch", '{"input": "+a"}'), "Done."], act)
+    assert calls == [("function_call", "jobs", "wait", None), ("custom_tool_call", "jobs", "patch", "+a")]
+    assert len(episode.leaves) == 1 and results(episode) == ["ok", "ok"] and "web_search" in caplog.text

@@ -228,6 +228,7 @@ def test_the_overlong_penalty_rises_over_the_last_share_of_either_limit():
     assert overrun(trees.simple([1] * 10, [2] * 9), 999, 20, 0.2) == pytest.approx(0.5)
     full = trees.simple([1], [2])
     full.stop_reason = "max_context"  # by a tool's result, which is no turn
+    assert overrun(trees.simple([1] * 10, [2] * 9), 999, 999, 0.2, max_response_tokens=10) == pytest.approx(0.5)
     assert overrun(full, 999, 999, 0.2) == 1
 
 

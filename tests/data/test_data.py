@@ -114,7 +114,8 @@ def test_a_hub_id_goes_to_the_datasets_library(tmp_path, monkeypatch):
         ("a.csv", 'prompt\n"never closed\nb\n', "line 2: not valid CSV"),
         ("a.csv", "prompt\ncafé\n".encode("cp1252"), "line 2: it is not UTF-8"),
         ("a.parquet", "PAR1", "not a readable Parquet file"),
-        ("a.xlsx", "x", "is not a .jsonl"),
+        ("a.xlsx", "x", "not a readable Excel workbook"),
+        ("a.docx", "x", "is not a .jsonl"),
     ],
 )
 def test_bad_data_is_named_by_file_and_line(tmp_path, name, content, message):

@@ -203,5 +203,5 @@ def test_check_names_what_a_learner_cannot_do(
 def test_a_missing_extra_is_named_with_its_cure(use, package, recipe):
     if importlib.util.find_spec(package):
         pytest.skip("it is installed")
-    with pytest.raises(InputError, match=rf"No module named '{package}'.*pip install '\.\[{use}\]'"):
+    with pytest.raises(InputError, match=rf"No module named '{package}'.*pip install .*{use}.*=="):
         strop.train(recipe | {"learner": use, "cluster": {"learners": 2}})

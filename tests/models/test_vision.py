@@ -108,7 +108,7 @@ def claiming(width, height):
 @pytest.mark.parametrize(
     ("content", "row", "cause"),
     [
-        (png(ONE)[:200], {}, "'bad.png': the image is damaged"),
+        (png(ONE)[:200], {}, "the image is damaged"),
         (b"not a picture", {}, "'bad.png': the image is damaged, or is none of"),
         (claiming(9000, 9000), {}, "9,000 x 9,000"),
         (claiming(99_000, 99_000), {}, "more than 40,000,000 pixels"),
@@ -203,10 +203,9 @@ def test_the_hubs_images_stay_the_files_that_they_are(monkeypatch):
     features = datasets.Features(prompt=datasets.Value("string"), images=datasets.List(datasets.Image()))
     rows = [{"prompt": "?", "images": [{"bytes": data, "path": None}]} for data in (photo.getvalue(), png(ONE)[:99])]
     monkeypatch.setattr("datasets.load_dataset", lambda *_, split: datasets.Dataset.from_list(rows, features))
-    seen = []
-    with pytest.raises(InputError, match="row 2: the image is damaged"):
-        Tasks(DataSettings(train="some/pictures"), "train", lambda task: not seen.append(task))
-    assert png(images_of(seen[0].prompt[0])[0]) == photo.getvalue()
+    tasks = Tasks(DataSettings(train="some/pictures", bad_rows="drop"), "train")
+    assert len(tasks.bad) == 1 and "row 2: the field 'images': the image is damaged" in tasks.bad[0]
+    assert png(images_of(tasks.all[0].prompt[0])[0]) == photo.getvalue()
 
 
 def test_zoom_takes_boxes_on_a_grid(family_folder):

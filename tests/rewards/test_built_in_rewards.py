@@ -347,6 +347,8 @@ def test_the_identities_that_runs_have_stored_stay_the_same():
 
 
 def test_a_simulated_judge_is_asked_with_the_reply_as_data_and_its_failures_are_outages(monkeypatch):
+    monkeypatch.setattr("strop.services.http._PROVIDER_PATIENCE_S", 0.5)
+
     def answer(request):
         assert request.path == "/v1/chat/completions" and request.headers["Authorization"] == "Bearer k"
         case, is_first = json.loads(request.body["messages"][1]["content"]), len(request.body["messages"]) == 2

@@ -73,8 +73,7 @@ def test_restyled_gold_answers_pass_math_and_changed_ones_fail(file, field):
         return share(f"{file}, {what}", scores)
 
     assert passing("restyled", restyled, 1) >= 0.99
-    # Braces defeat the comparison as text, so every gold answer has to be understood.
-    assert passing("in braces", lambda gold: [f"{{{gold}}}"], 1) >= 0.95
+    assert passing("in braces", lambda gold: [f"{{{gold}}}"], 1) >= 0.99
     assert passing("changed", with_a_digit_changed, 0) < 0.01
 
 

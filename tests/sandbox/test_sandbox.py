@@ -202,6 +202,9 @@ def test_the_same_tools_work_through_the_sandbox_fusion_protocol():
         tool = {"use": "python", "timeout_s": 1, "max_memory_mb": 128}
         seen = python("6 * 7", "while True: pass", "bytearray(2**30)", "1 / 0", tool=tool, sandbox=remote)
         assert [status for status, _ in seen] == ["ok", "timeout", "memory", "error"] and seen[0][1] == "42"
+        # The limit is on data, and not on the address space that threads and NumPy reserve.
+        reserve = "import mmap; len(mmap.mmap(-1, 2**30, mmap.MAP_PRIVATE, prot=0))"
+        assert python(reserve, tool=tool, sandbox=remote) == [("ok", str(2**30))]
         _, [(status, _)] = use(toolbox_for("bash", sandbox=remote), bash("head -c 45000000 /dev/urandom > big"))
         assert status == "limit"
         with pytest.raises(InputError, match="no sessions"):

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import openai
@@ -148,3 +149,16 @@ def test_without_tools_the_answer_itself_streams_in_whole_characters_and_apart_f
         turn = asyncio.run(generate([0], SamplingParams(len(ids), stop_strings=("🦊 ça",))))
     assert ("".join(shown["reasoning_content"]), "".join(shown["content"])) == ("a < b", "Oui, 🦊 ça")
     assert len(shown["content"]) > 1 and (turn.ended_by, list(turn.ids)) == ("stop_string", ids[:-3])
+
+
+def test_a_stop_string_cuts_the_answer_and_not_the_calls(served):
+    response = complete(served, stop=[" 7", "<f>"])
+    assert (response.choices[0].message.content, response.choices[0].finish_reason) == ("It is", "stop")
+    assert [call["status"] for call in response.episode["calls"]] == ["ok"]
+
+
+def test_extreme_sampling_options_are_greedy_and_fail_no_other_request(served):
+    options = [{"temperature": 1e-45}, {"temperature": 1, "top_p": 1e-300}, *[{}] * 6]
+    with ThreadPoolExecutor(8) as threads:
+        responses = list(threads.map(lambda chosen: complete(served, **chosen), options))
+    assert {response.choices[0].message.content for response in responses} == {"It is 7"}

@@ -123,7 +123,9 @@ FAMILIES = {
     "LFM2": Family("lfm2", "lfm2", {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
 }
 
-_CONTROL = re.compile(r"<\|\w+\|>|<\uff5c[^\uff5c]+\uff5c>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|<image>")
+_CONTROL = re.compile(
+    r"<\|[\w\"]+\|>|<\|\w+>|<\w+\|>|<\uff5c[^\uff5c]+\uff5c>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]|\[gMASK\]|<sop>|<image>"
+)
 _OF_TILES = ["<fake_token_around_image>", "<global-img>"]
 
 

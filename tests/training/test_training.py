@@ -143,7 +143,7 @@ def test_a_prompt_is_measured_with_its_tools_before_any_weights_load(recipe, cap
     recipe["data"]["overlong"] = "drop"
     run = strop.train(recipe)
     assert "1 rows were dropped" in capsys.readouterr().err
-    assert RunFolder(run).info()["dropped_rows"] == {"overlong": ["train.jsonl line 13"]}
+    assert RunFolder(run).info()["dropped_rows"] == {"overlong": ["train.jsonl line 13"], "bad": []}
 
 
 def test_greedy_evaluation_gives_the_same_reply_for_any_seed(recipe):

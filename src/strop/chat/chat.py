@@ -103,7 +103,7 @@ class Chat:
         """
         if self._inline:
             openers = self._inline.openers({name: {}} if name else parameters_of(tools))
-            begun = os.path.commonprefix(openers)
+            begun = os.path.commonprefix(openers)  # noqa: RUF071
         else:
             assert self.format
             begun = self.template.start_of_call(name)

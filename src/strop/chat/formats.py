@@ -74,7 +74,7 @@ def llama3(text: str, tools: ToolParameters) -> Parsed:
     names_a_tool = any(re.match(rf'\{{\s*"name"\s*:\s*"{re.escape(name)}"', body) for name in tools)
     if not (has_arguments or names_a_tool or text.lstrip().startswith("<|python_tag|>")):
         return text, []
-    calls = []
+    calls: list[ParsedCall] = []
     rest = body
     while rest or not calls:
         if calls and not rest.startswith("{"):

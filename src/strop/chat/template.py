@@ -92,9 +92,9 @@ class Template:
         self._takes_system = SENTINEL in self._probe([{"role": "system", "content": SENTINEL}, _USER])
         self._takes_empty_content = bool(self._probe([_USER, _REPLY | {"content": ""}, _USER]))
         self._takes_stray_results = _RESULT_TEXT in self._probe([_USER, _REPLY, _RESULT])
-        later_system = {"role": "system", "content": SENTINEL}
-        two_systems = self._probe([{"role": "system", "content": "Be brief."}, _USER, later_system, _USER])
-        self._takes_later_system = SENTINEL in two_systems.partition(_USER["content"])[2]
+        system, later_system = ({"role": "system", "content": text} for text in ("Be brief.", SENTINEL))
+        before, _, after = self._probe([system, later_system, _USER, later_system]).partition(_USER["content"])
+        self._takes_later_system = SENTINEL in before and SENTINEL in after
         self._first_dropped = lru_cache(1024)(self._find_dropped)
 
     def render(self, messages: Sequence[Message], tools: Sequence[Schema], add_generation_prompt: bool = True) -> str:

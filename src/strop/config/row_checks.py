@@ -6,13 +6,13 @@ import json
 from collections.abc import Hashable
 from typing import Any
 
-import strop
 from strop.config.plan import Plan
 from strop.config.recipe_files import as_plain
 from strop.data.conversations import Conversation
 from strop.data.progress import with_progress
 from strop.data.tasks import Task, Tasks
 from strop.errors import InputError
+from strop.plugins import version_of
 
 _ALWAYS_RENDERED = 2000
 """How many rows are rendered before any is estimated."""
@@ -24,7 +24,9 @@ def check_rows(plan: Plan, tasks: Tasks, split: str, earlier: dict[str, Any]) ->
     `earlier` is the `tasks.checks` of the run that is being resumed. If it is about the same rows, it stands.
     """
     subject = _subject(plan, tasks)
-    checks = earlier if earlier.get("subject") == subject else {"subject": subject} | _check(plan, tasks, split)
+    checks = earlier
+    if earlier.get("subject") != subject:
+        checks = _check(plan, tasks, split) | {"subject": subject}
     for position, fault in checks["bad"]:
         tasks.refuse(tasks.all[position].origin, fault)
     tasks.dropped = [tasks.all[position].origin for position in checks["overlong"]]
@@ -37,7 +39,7 @@ def _subject(plan: Plan, tasks: Tasks) -> str:
     """Return a digest of the rows and of all that their checks depend on."""
     recipe = {key: value for key, value in as_plain(plan.recipe).items() if key not in ("train", "output")}
     schemas = plan.runner.toolbox.schemas(plan.runner.toolbox.chosen(None))
-    parts = [strop.__version__, tasks.fingerprint, recipe, schemas, plan.prompts.chat.template.source]
+    parts = [version_of("strop"), tasks.fingerprint, recipe, schemas, plan.prompts.chat.template.source]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:20]
 
 

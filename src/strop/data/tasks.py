@@ -45,7 +45,7 @@ class _TaskWithImageFiles(Task):
         vars(self).update(row=task.row, origin=task.origin, tools=task.tools, _parse_again=parse_again)
 
     @property
-    def prompt(self) -> list[Message]:  # type: ignore[override]
+    def prompt(self) -> list[Message]:
         return _recent_prompt(vars(self)["_parse_again"])
 
     def __reduce__(self) -> tuple[Any, ...]:

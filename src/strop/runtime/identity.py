@@ -43,7 +43,11 @@ def contents_of(plan: Plan) -> dict[str, str]:
     """Return fingerprints of what a resume may change without a change to the recipe."""
     recipe = plan.recipe
     contents = {EVAL_ROWS: plan.held_out.fingerprint}
-    entries = [*(("tool", tool) for tool in recipe.tools), ("agent", recipe.agent), ("user", recipe.user)]
+    entries: list[tuple[str, Any]] = [
+        *(("tool", tool) for tool in recipe.tools),
+        ("agent", recipe.agent),
+        ("user", recipe.user),
+    ]
     for kind, entry in entries:
         if entry and (callable(entry.use) or ":" in entry.use):
             code = find(entry.use, kind)

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from transformers.utils import cached_file
+from transformers.utils.hub import cached_file
 
 
 def pinned(name: str, revision: str | None) -> str:

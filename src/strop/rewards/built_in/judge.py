@@ -27,7 +27,7 @@ class JudgeSettings(ApiSettings, RewardSettings):
     """The reward `judge`: a model behind an OpenAI-compatible API gives a score from 0 to 10, which is divided by 10.
 
     It is shown the row's last user message, its gold answers if any, and the reply. If it is cut short, or twice gives
-    no score, that is an outage. A 429 is waited out.
+    no score, that is an outage. A busy API is waited for.
     """
 
     rubric: str = "Judge whether the reply answers the question correctly."

@@ -1,6 +1,7 @@
 """Evens out the ways of writing one answer, before it is compared as text or parsed as LaTeX."""
 
 import re
+from itertools import accumulate
 
 TEXT_COMMAND = r"\\(?:text(?:bf|it|rm|normal|sf|tt)?|mbox|math(?:rm|bf|it|sf)|boldsymbol)\s*"
 """The commands that change only the font of what follows them in braces."""
@@ -63,9 +64,17 @@ def tidy(text: str) -> str:
         text = re.sub(pattern, replacement, text)
     text = " ".join(text.split()).removesuffix(".")
     text = text.removeprefix("**").removesuffix("**").strip().removesuffix(".")
+    if _is_one_group(text):  # as in `\boxed{{5}}`, which prompts made with `str.format` teach
+        text = text[1:-1].strip()
     if whole := re.fullmatch(rf"{TEXT_COMMAND}\{{([^{{}}]*)\}}", text):
         text = whole[1].strip()
     return re.sub(rf"(?<=\d)\s*(?:{TEXT_COMMAND}\{{\s*)?({SCALE_WORD})\b(?:\s*\}})?", _as_power_of_ten, text)
+
+
+def _is_one_group(text: str) -> bool:
+    """Return whether the text begins with a brace that only its last character closes."""
+    depths = list(accumulate(1 if brace == "{" else -1 for brace in re.findall(r"(?<!\\)[{}]", text)))
+    return text.startswith("{") and text.endswith("}") and depths.count(0) == 1 and depths[-1] == 0
 
 
 def _as_power_of_ten(scale: re.Match[str]) -> str:

@@ -94,7 +94,7 @@ def _canonical(words: str) -> str:
     words = re.sub(r"\b(?:square|sq)\.? (\w+)|(\w+) squared", r"\1\2^2", words, flags=re.I)
     words = re.sub(r"\b(?:cubic|cu)\.? (\w+)|(\w+) cubed", r"\1\2^3", words, flags=re.I)
     words = re.sub(r" (?:per|an?) ", "/", words)
-    factors = []
+    factors: list[str] = []
     for divides, word, power in re.findall(r"(/?)\s*([^\W\d_]+)\s*(?:\^\s*(-?\d))?", words):
         symbol = _symbol(word)
         if symbol is None or (factors and symbol == "in" and not divides):  # "5 cm in all"

@@ -134,3 +134,8 @@ def test_arguments_may_be_json_text():
     call = json.dumps({"name": "census", "arguments": '{"year": "2023"}'})
     episode, _ = play(chat_on("qwen2_5"), [f"<tool_call>{call}</tool_call>", "So."], tools=[census])
     assert results(episode) == ["EARLIER 3"]
+
+
+def test_calls_may_each_have_a_block_of_their_own():
+    _, calls = FORMATS["lfm2"].parse("<|tool_call_start|>[a(x=1)]<|tool_call_end|>\n" * 2, {})
+    assert [(call.name, call.arguments, call.error) for call in calls] == [("a", {"x": 1}, None)] * 2

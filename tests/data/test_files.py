@@ -65,7 +65,8 @@ def test_whatever_a_csv_writer_writes_is_read_back(tmp_path_factory, table, kind
         ("a.tsv", 'prompt\tn\n"a\t1\nb"\t2\n', [{"prompt": '"a', "n": "1"}, {"prompt": 'b"', "n": "2"}]),
         ("a.tsv", 'prompt\tanswer\n"So, who?"\ta\n', [{"prompt": "So, who?", "answer": "a"}]),
         ("a.csv", "prompt,n\na,1\n\ufeffprompt,n\nb,2\n", [{"prompt": "a", "n": "1"}, {"prompt": "b", "n": "2"}]),
-        ("a.csv", "prompt,n\na,1\nn,prompt\n2,b\n", [{"prompt": "a", "n": "1"}, {"prompt": "b", "n": "2"}]),
+        ("a.csv", "prompt,answer (m; s)\nq,3; 4\n", [{"prompt": "q", "answer (m; s)": "3; 4"}]),
+        ("a.tsv", 'prompt\tn\n[{"role": "admin"}]\tn\n', [{"prompt": '[{"role": "admin"}]', "n": "n"}]),
         ("a.csv", "prompt\na\nprompt\nb\n", [{"prompt": "a"}, {"prompt": "b"}]),
     ],
 )
@@ -79,6 +80,7 @@ def test_cells_are_read_as_they_were_meant(tmp_path, name, text, expected):
         ("My data\nprompt,answer\na,1\n", "line 2: .*'My data' is a title"),
         ("My data,\nprompt,answer\na,1\n", "line 2: .*looks like the header"),
         ("My data\nprompt;answer\na;1\n", "line 2: .*looks like the header"),
+        ("prompt,n\na,1\nn,prompt\n2,b\n", "line 3: this is the header again"),
         ("PROMPT,ANSWER\na,1\n", "line 2: .*'PROMPT'.*Case counts"),
         ("prompt,answer\na,1\nPrompt,Answer\n", "line 3: this is the header again"),
         ("prompt\n\"[{'role': 'system', 'content': 'a'}\n {'role': 'user', 'content': 'b'}]\"\n", "line 2: .*NumPy"),
@@ -140,6 +142,20 @@ def test_shards_in_a_folder_or_by_a_pattern(tmp_path):
     assert rows(f"{tmp_path}/train-*") == ROWS
     with pytest.raises(InputError, match="has test and train files"):
         rows(tmp_path)
+    (tmp_path / "test-0.jsonl").rename(tmp_path / "rest.jsonl")
+    with pytest.raises(InputError, match="has other and train files"):
+        rows(tmp_path)
+
+
+def test_quotes_that_may_be_markup_are_kept_with_a_warning(tmp_path, caplog):
+    assert rows(saved(tmp_path / "a.tsv", 'prompt\tn\n"Why?"\t1\n'))[0]["prompt"] == '"Why?"'
+    assert "The quotes are kept" in caplog.text
+
+
+def test_dropping_bad_rows_does_not_drop_long_ones(recipe):
+    data = {"train": [{"prompt": "a"}, {"prompt": "a " * 300}], "bad_rows": "drop", "max_prompt_tokens": 200}
+    with pytest.raises(InputError, match=r"row 2: the prompt is .* `data.overlong: drop`"):
+        resolve(strop.Recipe(**recipe | {"data": data}))
 
 
 @pytest.mark.parametrize(

@@ -59,6 +59,17 @@ def test_a_reward_that_leaks_files_and_hides_the_error_is_replaced_in_time(caplo
     assert "keeps memory or files" in caplog.text
 
 
+def test_so_does_one_whose_library_has_its_own_error_for_memory():
+    def reward(episode):
+        try:
+            bytearray(200 * 2**20)
+        except MemoryError:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory") from None  # as torch does
+        return leaking(30) or 1
+
+    assert [episode.reward for episode in in_turn({"use": reward, "max_memory_mb": 300}, 8)] == [1] * 8
+
+
 def test_a_reward_that_needs_too_much_by_itself_still_gets_the_timeout_score():
     [episode] = in_turn({"use": lambda episode: leaking(400), "max_memory_mb": 300, "timeout_score": -1}, 1)
     assert episode.reward == -1 and "max_memory_mb" in episode.notes["timeout"]

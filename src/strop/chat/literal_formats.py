@@ -25,9 +25,9 @@ def python_calls(opener: str, closer: str, text: str, tools: ToolParameters) -> 
     try:
         if not closed:
             raise ValueError(f"{closer} must follow the calls")
-        body = body.replace(f"{closer}{opener}", "\n").strip()
-        listed = body[1:-1] if body.startswith("[") and body.endswith("]") else body
-        calls = [_python_call(piece) for piece in _pieces(listed, ",\n")]
+        blocks = [block.strip() for block in re.split(rf"{re.escape(closer)}\s*{re.escape(opener)}", body)]
+        lists = [block[1:-1] if block.startswith("[") and block.endswith("]") else block for block in blocks]
+        calls = [_python_call(piece) for listed in lists for piece in _pieces(listed, ",\n")]
         if not calls:
             raise ValueError("there is no call")
     except ValueError as error:

@@ -54,14 +54,15 @@ def _check(plan: Plan, tasks: Tasks, split: str) -> dict[str, Any]:
             else:
                 _check_fields(plan, task, split)
                 length = lengths.exact(task) if position < _ALWAYS_RENDERED else lengths.quick(task)
-            if not _is_short_enough(plan, task, length):
-                overlong.append(position)
-            elif length > longest_tokens:
-                longest_tokens, longest = length, task
         except InputError as error:
             bad.append([position, str(error)])
             if plan.data.bad_rows == "error":
                 break
+            continue
+        if not _is_short_enough(plan, task, length):
+            overlong.append(position)
+        elif length > longest_tokens:
+            longest_tokens, longest = length, task
     if longest and not isinstance(longest, Conversation):
         longest_tokens = lengths.exact(longest)
     return {"overlong": overlong, "bad": bad, "longest": longest_tokens}
@@ -119,5 +120,6 @@ def _is_short_enough(plan: Plan, task: Task, length: int) -> bool:
         return False
     what = "conversation" if is_conversation else "prompt"
     raise InputError(
-        f"the {what} is {length:,} tokens as the model sees it, and {limit}, or set `data.overlong: drop`."
+        f"{task.origin}: the {what} is {length:,} tokens as the model sees it, and {limit}, "
+        "or set `data.overlong: drop`."
     )

@@ -21,7 +21,9 @@ from strop.data.values import optional, parsed_text, plain_row, required, with_p
 from strop.episodes.episode import Message
 from strop.errors import InputError, shorten
 
-_MESSAGES_AS_TEXT = re.compile(r"""(?=\s*\[\s*\{\s*["'](?:role|content)["']\s*:).*\}\s*\]\s*$""", re.S)
+_MESSAGES_AS_TEXT = re.compile(
+    r"""(?=\s*\[\s*\{\s*["'](?:role|content)["']\s*:)(?=.*["']role["']\s*:\s*["']user["']).*\}\s*\]\s*$""", re.S
+)
 """A list of messages that a table holds as the text of one cell."""
 
 

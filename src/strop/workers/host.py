@@ -1,6 +1,6 @@
 """A call to the user's code (`Job`), how it ended (`Outcome`), and what makes it, in a worker or in the trainer."""
 
-import errno
+import re
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,6 +8,9 @@ from typing import Any, Literal
 
 from strop.errors import InputError, Outage, shorten
 from strop.workers.code import user_traceback
+
+_NO_MEMORY = re.compile(r"can(?:'t|not) allocate memory|bad_alloc|can't start new thread", re.I)
+"""How torch, C++ and the system say what Python says with a MemoryError."""
 
 
 class Interrupted(BaseException):
@@ -33,7 +36,9 @@ class Outcome:
         """Return the outcome of a call that raised this exception."""
         if isinstance(error, Interrupted):
             return cls("timeout")
-        if isinstance(error, MemoryError) or (isinstance(error, OSError) and error.errno == errno.ENOMEM):
+        if isinstance(error, MemoryError) or (
+            isinstance(error, OSError | RuntimeError) and _NO_MEMORY.search(str(error))
+        ):
             return cls("memory", cause="it ran out of memory")
         message = str(error) if isinstance(error, Outage | InputError) else ""
         cause = shorten(message or "".join(traceback.format_exception_only(error)).strip(), 1000)

@@ -24,7 +24,7 @@ READERS: dict[str, Callable[[Path], Rows]] = {
     ".xlsx": workbook_rows,
     ".parquet": parquet_rows,
 }
-_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?![a-z])")
+_SPLIT_NAME = re.compile(r"(?<![a-z])(train|test|val|dev|eval|h[eo]ld.?out)(?:ing|id|idation|uation)?(?![a-z])")
 
 
 def read(place: Path) -> Rows:
@@ -66,7 +66,7 @@ def _files_at(place: Path) -> list[Path]:
 
 def _check_are_shards(folder: Path, files: list[Path]) -> None:
     """Refuse a folder that holds several splits or formats, where held-out rows or copies would be trained on."""
-    splits = {split for path in files for split in _SPLIT_NAME.findall(path.name.lower())}
+    splits = {split for path in files for split in _SPLIT_NAME.findall(path.name.lower()) or ["other"]}
     for mixed in (splits, set(map(suffix_of, files))):
         if len(mixed) > 1:
             raise InputError(

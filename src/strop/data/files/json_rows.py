@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from strop.data.files.tables import check_names
 from strop.data.files.text import Rows, lines_of
 from strop.data.values import MAX_NESTING
 from strop.errors import InputError
@@ -30,7 +31,7 @@ def json_document(path: Path) -> Rows:
     document, line = _parse(text.rstrip())
     if isinstance(document, InputError):
         raise InputError(f"{path.name} line {line}: {document}")
-    rows = _rows_of(document)
+    rows = _rows_of(document, path.name)
     if rows is None and not rest:
         yield from json_lines(path)
     elif rows is None:
@@ -40,12 +41,16 @@ def json_document(path: Path) -> Rows:
             yield f"{path.name} row {number}", row
 
 
-def _rows_of(document: Any) -> list[Any] | None:
-    """Return the rows of a list, or of what `DataFrame.to_json` writes with any `orient`, or else None."""
+def _rows_of(document: Any, origin: str) -> list[Any] | None:
+    """Return the rows of a list, or of what `DataFrame.to_json` writes, or else None.
+
+    An object of objects is taken for columns, as by default, unless its keys are row numbers.
+    """
     match document:
         case [*rows]:
             return rows
         case {"columns": [*names], "data": [*rows]} if all(isinstance(row, list) for row in rows):
+            check_names(list(map(str, names)), origin)
             return [_without_nulls(dict(zip(map(str, names), row, strict=False))) for row in rows]
         case {"schema": {"fields": _}, "data": [*rows]}:
             return [_without_nulls(row) for row in rows]

@@ -2,6 +2,7 @@
 
 import csv
 import itertools
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,7 +10,9 @@ from typing import Any
 
 from strop.data.files.text import Rows, lines_of, suffix_of
 from strop.data.values import MAX_ROW_BYTES
-from strop.errors import InputError
+from strop.errors import InputError, shorten
+
+log = logging.getLogger(__name__)
 
 _DELIMITERS = "\t;,|"
 """In the order of preference. A column's name or a cell has a comma far more often than a semicolon."""
@@ -47,17 +50,18 @@ def named_cells(table: Iterable[tuple[str, list[str]]]) -> Rows:
     for origin, cells in table:
         if not "".join(cells).strip():
             continue
-        if not header or (any(names[1:]) and sorted(map(str.strip, cells)) == names):
-            header = [cell.strip() for cell in cells]
+        stripped = [cell.strip() for cell in cells]
+        if not header:
+            header = stripped
             check_names(header, origin)
-            names = sorted(header)
-        elif cells == header:  # of one column
+            names = sorted(map(str.lower, header))
+        elif stripped == header:
             continue
+        elif len(header) > 1 and sorted(map(str.lower, stripped)) == names:  # the rows after it are in doubt too
+            raise InputError(f"{origin}: this is the header again, in another order or case. Keep the files apart.")
         elif len(cells) != len(header):
             hint = f". If {header[0]!r} is a title, delete it: the header must come first" if len(header) == 1 else ""
             yield origin, InputError(f"{len(cells)} cells, where the header has {len(header)}{hint}")
-        elif len(header) > 1 and sorted(cell.strip().lower() for cell in cells) == sorted(map(str.lower, header)):
-            yield origin, InputError("this is the header again, in another case. Delete the line")
         else:
             yield origin, {name: cell for name, cell in zip(header, cells, strict=True) if name or cell}
 
@@ -85,11 +89,12 @@ def _delimiter_of(path: Path) -> str:
 
     csv.Sniffer fails on a single column, and takes the comma in `prompt;answer (m, s)` for the delimiter.
     """
-    for delimiter in _DELIMITERS:
+    header = next((line for line in _lines(path) if line.strip()), "")
+    header = re.sub(r"\([^()]*\)", "", header)  # what is in brackets belongs to one name
+    for delimiter in filter(header.__contains__, _DELIMITERS):
         widths = _widths(itertools.islice(_reader(_lines(path), delimiter), _SAMPLE_ROWS))
         if len(widths) == 1 and widths != {1}:
             return delimiter
-    header = next((line for line in _lines(path) if line.strip()), "")
     return max(";\t," if ";" in header or "\t" in header else ",", key=header.count)
 
 
@@ -112,6 +117,7 @@ def _quotes_are_markup(path: Path) -> bool:
     if any(name.startswith('"') for name in next(rows)):
         return True
     has_reason = has_bare_comma = has_quoted_comma = False
+    quoted = ""
     for cell in itertools.chain.from_iterable(rows):
         if not cell.startswith('"'):
             if '"' in cell and quoted_widths != {1}:
@@ -120,4 +126,14 @@ def _quotes_are_markup(path: Path) -> bool:
         else:
             has_reason |= '""' in cell or not cell.endswith('"')
             has_quoted_comma |= "," in cell
-    return has_reason or (has_quoted_comma and not has_bare_comma)  # Excel also quotes every cell with a comma
+            quoted = quoted or cell
+    if has_reason or (has_quoted_comma and not has_bare_comma):  # Excel also quotes every cell with a comma
+        return True
+    if quoted:
+        log.warning(
+            "%s has cells in quotes that need none, such as %s. The quotes are kept as part of their text. If they are "
+            "not, put the header's names in quotes too.",
+            path.name,
+            shorten(quoted, 60),
+        )
+    return False

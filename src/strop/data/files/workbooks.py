@@ -1,4 +1,4 @@
-"""Reads rows from Excel workbooks. Every cell is text, as in the CSV file that Excel would save."""
+"""Reads rows from Excel workbooks. Every cell is text, and a number has all the digits that are stored."""
 
 import datetime
 import logging

@@ -44,11 +44,15 @@ def accepted_answers(gold: Any, join_boxes: bool = False) -> list[str]:
         if isinstance(value, float):
             answers += _spellings(value)
         elif marked := marked_answer(str(value), join_boxes=join_boxes):
-            is_list = _QUOTED_LIST.fullmatch(marked)  # some data sets box a Python list of the accepted answers
-            answers += [quoted[1:-1] for quoted in re.findall(_QUOTED, marked)] if is_list else [marked]
+            answers.append(marked)
         else:
             answers.append(str(value))
     return answers
+
+
+def quoted_entries(answer: str) -> list[str]:
+    """Return the entries of a Python list of strings, which some data sets box in place of the accepted answers."""
+    return [quoted[1:-1] for quoted in re.findall(_QUOTED, answer)] if _QUOTED_LIST.fullmatch(answer) else []
 
 
 def _spellings(number: float) -> list[str]:

@@ -6,7 +6,7 @@ from itertools import product
 from math import gcd
 from typing import Any
 
-from strop.rewards.built_in.answers import accepted_answers, marked_answer
+from strop.rewards.built_in.answers import accepted_answers, marked_answer, quoted_entries
 from strop.rewards.built_in.maths.notation import tidy, without_fonts
 from strop.rewards.built_in.maths.units import Quantity, conflict, is_known, readings
 from strop.rewards.built_in.maths.unmarked import last_number
@@ -22,6 +22,7 @@ def math(reply: str, gold: Any, lenient: bool = False) -> dict[str, Any]:
     if answer is None:
         answer = last_number(reply)
     golds = accepted_answers(gold, join_boxes=lenient)
+    golds += [entry for accepted in golds for entry in quoted_entries(accepted)]
     is_right = bool(answer) and any(_equal(accepted, answer, lenient) for accepted in golds)
     return {"score": float(is_right), "answer": answer}
 

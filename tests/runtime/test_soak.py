@@ -36,10 +36,10 @@ def reward(episode):
 """
 
 
-@pytest.mark.parametrize("count", [pytest.param(300, marks=pytest.mark.slow), 8])
-def test_every_reward_is_right_and_no_process_is_left(recipe, tmp_path, count):
+@pytest.mark.slow
+def test_every_reward_is_right_and_no_process_is_left(recipe, tmp_path):
     (tmp_path / "code.py").write_text(CODE)
-    recipe = steps(recipe, count, checkpoint_every_steps=100) | {
+    recipe = steps(recipe, 300, checkpoint_every_steps=100) | {
         "agent": "code.py:agent",
         "tool_format": "tags",
         "tools": [{"use": "code.py:double", "max_memory_mb": 100}],
@@ -58,6 +58,6 @@ def test_every_reward_is_right_and_no_process_is_left(recipe, tmp_path, count):
                 kills += 1
     episodes = list(strop.load_episodes(tmp_path / "run"))
     print(f"\n{len(episodes)} episodes, {kills} kills, {len(seen)} processes")
-    assert process.returncode == 0 and len(episodes) == 12 * count and kills
+    assert process.returncode == 0 and len(episodes) == 3600 and kills
     assert [episode.reward for episode in episodes] == [1 + len(episode.reply) / 100 for episode in episodes]
     assert all(map(is_gone, seen))

@@ -2,6 +2,7 @@
 
 import enum
 import json
+from types import SimpleNamespace
 
 import pydantic
 import pytest
@@ -14,6 +15,7 @@ from strop.chat.formats import FORMATS
 from strop.data.conversations import conversation
 from strop.data.settings import DataSettings
 from strop.errors import InputError
+from strop.models.loading import files
 
 VALUES = {"text": 'a "b", c: {d}\n(e) = f\\', "more": [1.5, True, None, {"key": "x"}]}
 FORMAT_OF = {
@@ -139,3 +141,12 @@ def test_arguments_may_be_json_text():
 def test_calls_may_each_have_a_block_of_their_own():
     _, calls = FORMATS["lfm2"].parse("<|tool_call_start|>[a(x=1)]<|tool_call_end|>\n" * 2, {})
     assert [(call.name, call.arguments, call.error) for call in calls] == [("a", {"x": 1}, None)] * 2
+
+
+def test_mistral_commons_tokenizer_is_declined(model_folder, monkeypatch):
+    """A stand-in says that the package is installed."""
+    folder = model_folder()
+    found = SimpleNamespace(util=SimpleNamespace(find_spec=lambda name: name == "mistral_common"))
+    monkeypatch.setattr(files, "importlib", found)
+    monkeypatch.setattr(files.AutoTokenizer, "from_pretrained", lambda path, **options: options)
+    assert files.load_tokenizer(folder)["mistral_format"] is False

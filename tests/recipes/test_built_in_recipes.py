@@ -139,7 +139,10 @@ def load(model_folder, family_folder, tmp_path, monkeypatch, request):
         (tmp_path / "spider_data" / file).write_text(json.dumps([row]))
     (tmp_path / "pixel_reasoner_data").mkdir()
     Image.new("RGB", (60, 40)).save("pixel_reasoner_data/a.jpg")
-    rows = [{"question": "Which?", "image": ["a.jpg"], "is_video": not n, "answer": ["\\boxed{42}"]} for n in range(6)]
+    rows = [
+        {"question": "Which?", "image": ["a.jpg"], "is_video": None if n else True, "answer": ["\\boxed{42}"]}
+        for n in range(6)
+    ]
     pandas.DataFrame(rows).to_parquet("pixel_reasoner_data/release.parquet")
 
     def load(name, *overrides):

@@ -121,9 +121,8 @@ class _EndpointTurnWriter:
         if context_tokens >= limits.max_context_tokens:
             raise ContextFull(limits.max_context_tokens)
         messages, api_tools = chat.for_an_api(request.messages, request.tools)
-        fields = {"messages": list(map(self._with_its_reasoning_field, messages))} | _options(
-            request, api_tools, limits.params
-        )
+        messages = [self._with_its_reasoning_field(message) for message in messages]
+        fields = {"messages": messages} | _options(request, api_tools, limits.params)
         choice = await self._endpoint.complete(fields, limits.max_context_tokens)
 
         received = choice.message

@@ -43,14 +43,15 @@ def resolve(recipe: Recipe, purpose: Purpose = "train", run: RunFolder | None = 
     `run` is the folder that will be trained in or evaluated. With `gpu`, memory is planned for that card instead of
     for this machine's.
     """
-    plan = _without_data(recipe, purpose, run, gpu)
+    commits = _stored_commits(run)
+    plan = _without_data(recipe, purpose, run, gpu, commits)
     if purpose == "serve":
         return plan
     if recipe.cluster:
         job = Job(recipe.learner, plan.model, plan.model_config, recipe.cluster.learners)
         find_backend(recipe.learner.use).check(job)
     if purpose == "train":
-        plan = _checked_for_training(plan, _stored_commits(run))
+        plan = _checked_for_training(plan, commits)
         train_tasks, longest_prompt = load_split(plan, "train", run)
         plan = replace(plan, train_tasks=train_tasks, longest_prompt=longest_prompt)
     held_out, longest_held_out = load_split(plan, "eval", run)
@@ -62,7 +63,9 @@ def resolve(recipe: Recipe, purpose: Purpose = "train", run: RunFolder | None = 
     )
 
 
-def _without_data(recipe: Recipe, purpose: Purpose, run: RunFolder | None, gpu: Card | None) -> Plan:
+def _without_data(
+    recipe: Recipe, purpose: Purpose, run: RunFolder | None, gpu: Card | None, commits: dict[str, str]
+) -> Plan:
     info = run.info() if run and run.exists else None
     first_day = datetime.fromisoformat(info["created"]).date() if info else datetime.now(UTC).date()
     # The user's own code comes first, since its mistakes are the commonest and need no download to be found.
@@ -75,7 +78,7 @@ def _without_data(recipe: Recipe, purpose: Purpose, run: RunFolder | None, gpu: 
     if Path(weights).is_dir() and recipe.model.revision:
         refuse_unused(["model.revision"], "on a folder: it is for a model on the hub")
     is_same_revision = info and info["recipe"]["model"].get("revision") == recipe.model.revision
-    commit = _stored_commits(run).get(weights) if is_same_revision else None
+    commit = commits.get(weights) if is_same_revision else None
     path = files.pinned(weights, commit or recipe.model.revision)
     device = choose_device("cpu" if recipe.cluster or gpu else recipe.device)
     model_config = _model_config(recipe, path)

@@ -73,7 +73,7 @@ class _PromptLengths:
 
     def __init__(self, plan: Plan) -> None:
         self._prompts = plan.prompts
-        self._limit = min(plan.limits.max_context_tokens - 1, plan.data.max_prompt_tokens or 2**31)
+        self._limit = _max_prompt_tokens(plan)
         self._template_tokens: dict[Hashable, int] = {}
         self._tokens_in = functools.lru_cache(256)(lambda text: len(plan.prompts.codec.encode(text)))
 
@@ -106,18 +106,23 @@ def _check_fields(plan: Plan, task: Task, split: str) -> None:
         plan.teachers.path_for(task.row)
 
 
+def _max_prompt_tokens(plan: Plan) -> int:
+    room = plan.limits.max_context_tokens - 1  # a prompt must leave room for one token
+    return min(room, plan.data.max_prompt_tokens or room)
+
+
 def _is_short_enough(plan: Plan, task: Task, length: int) -> bool:
     """Unless the recipe says to drop overlong rows, one is an error."""
     context, max_prompt = plan.limits.max_context_tokens, plan.data.max_prompt_tokens
     is_conversation = isinstance(task, Conversation)
-    if not is_conversation and max_prompt and length > max_prompt:
-        limit = f"`data.max_prompt_tokens` is {max_prompt:,}. Raise that"
-    elif length > (context if is_conversation else context - 1):  # a prompt must leave room for one token
-        limit = f"the context is only {context:,}. Raise `rollout.max_context_tokens`"
-    else:
+    if length <= (context if is_conversation else _max_prompt_tokens(plan)):
         return True
     if plan.data.overlong == "drop":
         return False
+    if not is_conversation and max_prompt and length > max_prompt:
+        limit = f"`data.max_prompt_tokens` is {max_prompt:,}. Raise that"
+    else:
+        limit = f"the context is only {context:,}. Raise `rollout.max_context_tokens`"
     what = "conversation" if is_conversation else "prompt"
     raise InputError(
         f"{task.origin}: the {what} is {length:,} tokens as the model sees it, and {limit}, "

@@ -14,7 +14,7 @@ from strop.durable import write_text
 from strop.errors import shorten
 from strop.plugins import version_of
 from strop.runs.folder import RunFolder
-from strop.runtime.identity import changes_since, contents_of, differences, identity_of, respelled
+from strop.runtime.identity import contents_of, differences, identity_of, respelled
 from strop.training.run import Callback, Run, StepResult
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _PACKAGES = ("strop", "torch", "transformers", "tokenizers", "peft", "math-verify")
 
 
-def record_start(folder: RunFolder, plan: Plan, step: int) -> None:
+def record_start(folder: RunFolder, plan: Plan, step: int, changes: list[str]) -> None:
     """Add this start to run.json. A resumed run keeps its recipe until `RecordRecipe` sees a step of the new one."""
     now = datetime.now(UTC).isoformat(timespec="seconds")
     info: dict[str, Any] = folder.info() if folder.exists else {"created": now, "starts": []}
@@ -32,7 +32,7 @@ def record_start(folder: RunFolder, plan: Plan, step: int) -> None:
         "time": now,
         "step": step,
         "versions": {"python": platform.python_version()} | {name: version_of(name) for name in _PACKAGES},
-        "changes": changes_since(info, plan) if step else [],
+        "changes": changes,
         "recipe": as_plain(plan.recipe),
     }
     info.pop("reward_failed", None)

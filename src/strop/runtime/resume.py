@@ -64,8 +64,8 @@ def _has_steps_left(plan: Plan, checkpoint: Checkpoint) -> bool:
 
 def begin(folder: RunFolder, plan: Plan, checkpoint: Checkpoint | None) -> Plan:
     """Make the run folder ready for this start, and return the plan to train by."""
+    changes = changes_since(folder.info(), plan) if checkpoint else []
     if checkpoint:
-        changes = changes_since(folder.info(), plan)
         log.info("Resuming from step %d.%s", checkpoint.step, _indented(changes))
         if any(change.startswith(EVAL_ROWS) for change in changes):
             log.warning("The evaluation rows have changed, so scores up to step %d are on others.", checkpoint.step)
@@ -76,7 +76,7 @@ def begin(folder: RunFolder, plan: Plan, checkpoint: Checkpoint | None) -> Plan:
     if not checkpoint:
         with writing(folder.path):
             remove(folder.path / "base")  # the weights that were pinned by a start that never reached a checkpoint
-    record_start(folder, plan, checkpoint.step if checkpoint else 0)
+    record_start(folder, plan, checkpoint.step if checkpoint else 0, changes)
     if not plan.starts_from_a_run:
         return plan
     # That run may prune its checkpoint, so this one keeps the weights that it starts from.

@@ -9,6 +9,7 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 import yaml
+from support.processes import eventually
 from support.scripted import results
 from support.servers import completion, simulated, started
 
@@ -102,9 +103,16 @@ def test_a_served_model_scores_over_http_what_it_scores_directly(strop, written,
     assert served == direct and len(set(served)) > 1 and result["difference/mean"] == 0
 
 
+def refused_after_two_groups(tmp_path):
+    """Return a 401 only once two groups are in the journal, since it cancels those that are still being graded."""
+    journals = tmp_path / "cache" / "evaluations"
+    assert eventually(lambda: sum(path.read_text().count("\n") for path in journals.glob("*")) == 2)
+    return 401, {"error": "expired"}
+
+
 def test_a_failed_evaluation_resumes_and_a_changed_or_finished_one_does_not(strop, written, tmp_path):
     def answer(request):
-        return (401, {"error": "expired"}) if len(api.requests) in (3, 4) else completion(number_in(request))
+        return refused_after_two_groups(tmp_path) if len(api.requests) in (3, 4) else completion(number_in(request))
 
     with simulated(answer) as api:
         command = "eval", written(reward="exact_match"), *at(api.url), "eval.endpoint.max_concurrent=1"
@@ -120,7 +128,10 @@ def test_a_failed_evaluation_resumes_and_a_changed_or_finished_one_does_not(stro
 
 
 def test_an_edit_to_what_a_reward_imports_starts_an_evaluation_afresh(strop, written, tmp_path):
-    with simulated(lambda request: (401, {}) if len(api.requests) == 3 else completion("1")) as api:
+    def answer(request):
+        return refused_after_two_groups(tmp_path) if len(api.requests) == 3 else completion("1")
+
+    with simulated(answer) as api:
         command = "eval", written(), *at(api.url), "eval.endpoint.max_concurrent=1"
         assert strop(*command)[0] == 1 and list((tmp_path / "cache" / "evaluations").iterdir())
         (tmp_path / "helper.py").touch()

@@ -117,7 +117,14 @@ def test_a_hub_model_stays_at_the_commit_that_the_run_started_from(recipe, tmp_p
 def test_a_run_whose_output_or_terminal_goes_away_is_saved(recipe, tmp_path, number, closes, status):
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(steps(recipe, 10_000, checkpoint_every_steps=10_000)))
     command = [sys.executable, "-m", "strop", "train", str(tmp_path / "recipe.yaml")]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+
+    def as_in_a_terminal():  # under `nohup` or `&` the run would inherit these as ignored
+        for ignored in (signal.SIGHUP, signal.SIGINT):
+            signal.signal(ignored, signal.SIG_DFL)
+
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, preexec_fn=as_in_a_terminal
+    ) as process:
         assert any("2/10000" in line for line in process.stdout)
         if number:
             process.send_signal(number)

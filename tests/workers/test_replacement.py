@@ -1,10 +1,13 @@
 """Workers that leak or die are replaced, and their failure never counts as the policy's."""
 
 import asyncio
+import contextlib
 import os
 import signal
 import subprocess
+import threading
 
+import psutil
 import pytest
 from support.processes import is_gone
 from support.scripted import graded, grader_for, toolbox_for, use
@@ -107,10 +110,20 @@ def test_a_leaking_tool_keeps_working():
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSEGV])
-def test_an_idle_worker_that_has_died_is_replaced(number):
+@pytest.mark.parametrize("guard_is_late", [False, True])
+def test_an_idle_worker_that_has_died_is_replaced(number, guard_is_late):
     def kill(episode):
-        os.kill(int(episode.reward), number)
-        assert is_gone(int(episode.reward))
+        worker = psutil.Process(int(episode.reward))
+        if guard_is_late:  # as on a busy machine: the worker is dead, and still looks alive when the next call is sent
+            guard = worker.parent().pid
+            os.kill(guard, signal.SIGSTOP)
+            threading.Timer(0.3, resume, [guard]).start()
+        worker.send_signal(number)
+        assert is_gone(worker.pid)
+
+    def resume(guard):
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(guard, signal.SIGCONT)
 
     assert len({episode.reward for episode in in_turn(lambda episode: os.getpid(), 3, kill)}) == 3
 

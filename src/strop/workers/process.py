@@ -23,6 +23,7 @@ _START_LIMIT_S = 300
 _INTERRUPT_GRACE_S = 1.0
 _MAX_PRINTED_BYTES = 20_000
 """How much of what one call prints is shown."""
+_DIED_IDLE = Outcome("killed", cause="its worker ended between two calls")
 _ROOT = str(Path(__file__).parents[2])
 _MAIN = f"import sys; sys.path.append({_ROOT!r}); from strop.workers.child import main; main()"
 
@@ -45,6 +46,7 @@ class SubprocessWorker:
                 redirections="<&1 >&2",
             )
         self._output = Relay(self._process.popen.stderr, _MAX_PRINTED_BYTES)
+        self._is_loaded = False
         self._is_closed = False
         self.has_worked = False
         self.ran_out_of_memory = False
@@ -76,6 +78,7 @@ class SubprocessWorker:
                 raise InputError(outcome.cause)
             detail = outcome.traceback or outcome.cause or outcome.status
             raise InputError(f"{code.name} does not load in a worker. {cure}\n{detail}")
+        self._is_loaded = True
 
     async def run(self, job: Job, timeout_s: float) -> Outcome:
         """Run one job. A timeout or a crash is an outcome, after which the worker may not be `alive`."""
@@ -83,7 +86,7 @@ class SubprocessWorker:
             return Outcome("error", cause="its state was lost in an earlier call")
         if not self.alive:
             self.kill()
-            return Outcome("killed", cause="its worker ended between two calls")
+            return _DIED_IDLE
         self._output.renew()
         outcome = await self._exchange([cloudpickle.dumps(job)], timeout_s)
         self.has_worked = True
@@ -122,8 +125,12 @@ class SubprocessWorker:
             [size] = HEADER.unpack(await self._read(HEADER.size))
             outcome: Outcome = pickle.loads(await self._read(size))
             return outcome
-        except (ConnectionError, EOFError):
+        except (ConnectionError, EOFError) as error:
             self.kill()
+            # A dead worker looks alive until its guard has tidied up. A socket that is closed with the job still unread
+            # is reset and not just ended, which shows that the job was not what killed the worker.
+            if self._is_loaded and isinstance(error, ConnectionError):
+                return _DIED_IDLE
             status = self._process.popen.returncode
             if status in (-signal.SIGKILL, -signal.SIGTERM):
                 return Outcome("killed", cause=f"its worker was killed from outside (status {status})")

@@ -53,7 +53,8 @@ def tests(model: str, device: str, shrink: int) -> None:
         f"tests/{name}.py"
         for name in ("models/test_fast_paths", "models/test_memory", "learning/test_learner", "sampling/test_sampler")
     ]
-    command = [sys.executable, "-m", "pytest", "-n", "4", "-q", "-rP", "--show-capture=stdout", "-k", chosen, *files]
+    selection = ["-k", chosen, "-m", "not slow"]  # the default leaves the long tests out too
+    command = [sys.executable, "-m", "pytest", "-n", "4", "-q", "-rP", "--show-capture=stdout", *selection, *files]
     subprocess.run(command, cwd=Path(__file__).parents[1], check=True)
 
 

@@ -96,6 +96,7 @@ def test_a_command_runs_in_its_recipes_folder_and_idle_keys_are_refused(recipe, 
             strop.train(strop.Recipe.load(path, override))
 
 
+@pytest.mark.long
 def test_an_outside_process_opens_plays_and_rewards_the_episodes_of_a_run(recipe, tmp_path):
     recipe["data"].pop("eval")
     recipe |= {"agent": "outside", "reward": "reported", "train": {"steps": 1, "tasks_per_step": 1}}

@@ -27,6 +27,7 @@ def replies(run):
     ("more", "max_lag", "lora"),
     [({}, 0, None), ({"distill": "forward_kl", "distill_top_k": 8}, 0, {"rank": 8}), ({}, 2, None)],
 )
+@pytest.mark.long
 def test_a_student_learns_its_teachers_answer_with_no_reward(student, teacher, more, max_lag, lora):
     student["rollout"]["max_lag"] = max_lag
     student |= {"model": {"path": student["model"], "lora": lora}}

@@ -22,6 +22,7 @@ from strop.errors import InputError, RewardError
     ],
     ids=str,
 )
+@pytest.mark.long
 def test_a_tiny_model_learns(recipe, algorithm, max_lag):
     recipe["rollout"] = {"samples_per_task": 8, "max_tokens_per_turn": 4, "max_lag": max_lag}
     recipe = steps(recipe, 14 + 3 * max_lag, learning_rate=0.02, checkpoint_every_steps=99, updates_per_step=2)

@@ -41,6 +41,7 @@ def follow(page):
     return outputs, promised
 
 
+@pytest.mark.long
 def test_the_commands_work_on_a_tiny_model(model_folder, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     outputs, promised = follow(PAGE.replace(SMOL, model_folder()))

@@ -94,6 +94,7 @@ def test_an_apis_reasoning_is_no_reply_and_its_failures_are_no_zeros(strop, writ
     assert ends == [("finished", 1), ("finished", 1), ("outage", None), ("max_context", 0)]
 
 
+@pytest.mark.long
 def test_a_served_model_scores_over_http_what_it_scores_directly(strop, written, tmp_path):
     recipe = written(eval={"temperature": 0})
     with started("serve", tmp_path / recipe, "--port", 0) as server:

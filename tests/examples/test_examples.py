@@ -92,6 +92,7 @@ CHECKS = {
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.iterdir() if path.is_dir()))
+@pytest.mark.long
 def test_an_examples_commands_work(name, strop, model_folder, tmp_path, monkeypatch):
     assert name in CHECKS, "every example needs a check of what is particular to it"
     assert f"[{name}]({name})" in (EXAMPLES / "README.md").read_text()

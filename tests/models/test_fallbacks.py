@@ -105,6 +105,7 @@ def test_paths_that_work_all_stay_on(train, monkeypatch, is_gpu):
 
 
 @pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.long
 def test_a_broken_path_alone_is_turned_off_with_one_warning(train, monkeypatch, fault):
     path, *patch = FAULTS[fault]
     if is_gpu := not path.startswith("cpu"):

@@ -64,6 +64,7 @@ def test_sampler_learner_and_export_agree_with_transformers(name, family_folder,
 
 
 @pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.long
 def test_so_they_do_with_lora_in_small_recomputed_passes(name, family_folder, tmp_path):
     import peft
 

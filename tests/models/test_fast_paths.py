@@ -107,7 +107,7 @@ HEADS = {"SmolLM2": (9, 3, 64), "Qwen3-8B": (32, 8, 128), "Qwen2.5-1.5B": (12, 2
 HEADS |= {"Gemma 3": (8, 4, 256), "one key head": (32, 1, 128)}
 
 
-@pytest.mark.simulation
+@pytest.mark.long
 def test_the_kernels_fit_each_cards_shared_memory_and_registers():
     cases = [(card, *shape, 2) for card in (89, 90) for shape in HEADS.values()]
     cases += [(80, *HEADS["Gemma 3"], MANY_SPLITS), (86, *HEADS["Qwen3-8B"], MANY_SPLITS)]
@@ -175,6 +175,7 @@ def sample_across_updates(plain_model, fast_model, update=lambda learner: learne
     ("architecture", "lora"),
     [("qwen3_window", {"rank": 2}), pytest.param("llama", None, marks=[pytest.mark.slow] * (DEVICE == "cpu"))],
 )
+@pytest.mark.long
 def test_compiled_multi_step_decoding_samples_what_plain_passes_do_also_after_an_update(
     model_folder, compiler, monkeypatch, architecture, lora
 ):
@@ -189,7 +190,7 @@ def test_compiled_multi_step_decoding_samples_what_plain_passes_do_also_after_an
     assert 0 < compilations[0] == compilations[1], "programs outlive an update"
 
 
-@pytest.mark.simulation
+@pytest.mark.long
 def test_graphs_of_the_real_kernel_outlive_an_update_and_share_one_pool_and_stream(model_folder, monkeypatch):
     captures = simulated_gpu.install(monkeypatch, real_kernel=True) if DEVICE == "cpu" else pytest.skip("a simulation")
     plain, fast = plain_and_fast(model_folder("odd_heads"))
@@ -213,6 +214,7 @@ def test_the_replay_notices_weights_that_are_replaced_and_not_updated_in_place(m
 
 
 @pytest.mark.parametrize("name", [name for name in families.FAMILIES if "yes" in families.cell(name, "GPU kernels")])
+@pytest.mark.long
 def test_each_family_that_the_kernels_cover_agrees_with_transformers_on_them(name, family_folder, monkeypatch):
     """Mixtures of experts record their routes in graphs, and replay them."""
     simulated_gpu.install(monkeypatch)
@@ -242,6 +244,7 @@ def test_prefill_shows_each_row_exactly_its_ancestors_wherever_they_lie_in_the_c
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_window", "qwen3_moe"])
+@pytest.mark.long
 def test_real_flex_attention_prefills_and_scores_as_plain_attention_does(
     model_folder, compiler, monkeypatch, architecture
 ):
@@ -279,6 +282,7 @@ def test_flex_tiles_and_mask_show_each_row_exactly_its_ancestors(batch, window):
 
 
 @pytest.mark.parametrize(("architecture", "lora"), [("llama", {"rank": 2}), ("qwen3_window", None)])
+@pytest.mark.long
 def test_the_fast_learner_has_the_plain_ones_gradient_and_compiles_once_for_a_length(
     model_folder, compiler, monkeypatch, architecture, lora
 ):

@@ -51,6 +51,7 @@ def cures_of(plan):
 
 @pytest.mark.parametrize("card", CARDS)
 @pytest.mark.parametrize("name", built_in_recipes())
+@pytest.mark.long
 def test_a_built_in_recipe_fits_a_card_whole_or_is_refused_with_settings_that_do(name, card):
     plan = plan_for(name, card)
     if name in ON_ANY_CARD or (card == "h100" and name not in ON_NO_CARD):

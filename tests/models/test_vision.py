@@ -168,6 +168,7 @@ def test_a_run_encodes_an_image_once_for_a_group_and_stores_it(frozen, seeing, m
     package.train(seeing | {"model": "out", "output": "again", "train": {"steps": 1}})
 
 
+@pytest.mark.long
 def test_a_teacher_a_reference_a_critic_and_sft_see_images_too(seeing, tmp_path):
     algorithm = {"use": "ppo", "kl_weight": 0.1}
     lora = {"path": seeing["model"], "lora": {"rank": 2}}
@@ -186,6 +187,7 @@ def test_a_teacher_a_reference_a_critic_and_sft_see_images_too(seeing, tmp_path)
     assert metrics(run)[-1]["loss"] < 0.2, "only the images tell the answers apart"
 
 
+@pytest.mark.long
 def test_a_run_is_served_with_images_and_its_episodes_are_data_for_sft(seeing):
     run = strop.train(seeing | {"train": {"steps": 1, "tasks_per_step": 3}})
     with started("serve", run, "--port", 0) as server:

@@ -164,6 +164,7 @@ def test_train_alone_lists_them_and_none_is_left_untested():
 
 
 @pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.long
 def test_a_right_policy_gets_full_reward_and_a_cheat_none(name, load):
     plan = resolve(
         load(name, "agent.use=tool_loop") if name == "swe" else load(name, "rollout.max_tokens_per_turn=1024")
@@ -193,6 +194,7 @@ async def lengths(episode):
 
 
 @pytest.mark.parametrize("name", [*SCRIPTS, *SUPERVISED])
+@pytest.mark.long
 def test_each_trains(name, load):
     overrides = ["train={steps: 2, epochs: null, tasks_per_step: 2, updates_per_step: 1}"]
     if name not in SUPERVISED:

@@ -375,6 +375,7 @@ def test_a_simulated_judge_is_asked_with_the_reply_as_data_and_its_failures_are_
         assert scores(judge | {"url": url}, {"prompt": "Why?"}, "good") == [None]
 
 
+@pytest.mark.long
 def test_a_reward_model_gives_its_own_logit_and_a_language_model_is_refused(model_folder, tmp_path):
     from transformers import AutoModelForSequenceClassification
 

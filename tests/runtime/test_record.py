@@ -114,6 +114,7 @@ def test_a_hub_model_stays_at_the_commit_that_the_run_started_from(recipe, tmp_p
 @pytest.mark.parametrize(
     ("number", "closes", "status"), [(signal.SIGINT, True, 130), (None, True, 141), (signal.SIGHUP, False, 129)]
 )
+@pytest.mark.long
 def test_a_run_whose_output_or_terminal_goes_away_is_saved(recipe, tmp_path, number, closes, status):
     (tmp_path / "recipe.yaml").write_text(yaml.safe_dump(steps(recipe, 10_000, checkpoint_every_steps=10_000)))
     command = [sys.executable, "-m", "strop", "train", str(tmp_path / "recipe.yaml")]

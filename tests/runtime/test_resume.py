@@ -24,7 +24,7 @@ def stored(run):
     return {path: path.read_bytes() for path in Path(run).rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("stride", [17, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [pytest.param(17, marks=pytest.mark.long), pytest.param(1, marks=pytest.mark.slow)])
 def test_a_run_killed_at_any_point_ends_as_an_unbroken_one(recipe, tmp_path, stride):
     recipe = steps(recipe, 3, checkpoint_every_steps=2, keep_checkpoints=1) | {"eval": {"every_steps": 2}}
     program = [

@@ -21,7 +21,7 @@ from strop.sampling.pool import router
 from strop.sampling.pool.replica import ReplicaSession
 from strop.sampling.sampler import SamplerSettings, SamplingParams
 
-pytestmark = pytest.mark.simulation
+pytestmark = pytest.mark.long
 
 CAPACITY, MOST_SAMPLED, PROMPT, GROUP = 81_500, 4096, 200, 8
 
